@@ -1,0 +1,84 @@
+"""What a method receives and returns. No torch here, so that commands that need no model start quickly."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, field
+from string import ascii_uppercase
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length"]
+
+OPEN_INSTRUCTION = "Work through the problem step by step, then give the final answer inside \\boxed{}."
+CHOICE_INSTRUCTION = "Work through the question step by step, then give the letter of the right option inside \\boxed{}."
+
+
+def random_key(*parts: object) -> int:
+    """A 63-bit key for the counter-based generator, from values with a stable repr."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+@dataclass(frozen=True)
+class Question:
+    """A question as every method gets it. It has no gold answer."""
+
+    text: str
+    choices: tuple[str, ...] = ()
+    id: str = ""  # names it in profiles; draws do not depend on it
+    instruction: str | None = None  # None: the default for its kind
+    system: str | None = None
+    thinking: bool = False  # the switch in templates that have one, such as Qwen3's
+    max_new_tokens: int = 512
+    seed: int = 0
+
+    @property
+    def statement(self) -> str:
+        """The text, and the options under their letters."""
+        options = (f"{letter}. {choice}" for letter, choice in zip(ascii_uppercase, self.choices, strict=False))
+        return "\n".join([self.text, *options])
+
+    @property
+    def prompt(self) -> str:
+        """The user's turn."""
+        default = CHOICE_INSTRUCTION if self.choices else OPEN_INSTRUCTION
+        instruction = default if self.instruction is None else self.instruction
+        return f"{self.statement}\n\n{instruction}" if instruction else self.statement
+
+    def key(self, *purpose: object) -> int:
+        """The key of this question's draws for one purpose, whatever its place in a batch or a file."""
+        return random_key(self.seed, self.statement, *purpose)
+
+
+@dataclass(frozen=True)
+class Output:
+    """One generation. The stop token is in `token_ids`, not in `text`."""
+
+    token_ids: list[int]
+    text: str
+    finish_reason: FinishReason
+    steps: int = 0  # forward passes that gave tokens: fewer than the tokens where drafts were accepted
+    hidden_states: Any = None  # [n, hidden], if asked for: the final states that predict the first n tokens
+    context: Any = None  # if asked for: the prompt and these tokens, to continue from
+
+
+@dataclass(frozen=True)
+class Solution:
+    """A method's answer. The engine fills in the fields from `seconds` on."""
+
+    output: Output
+    trace: dict[str, Any] = field(default_factory=dict)  # JSON values; tensors in it become lists
+    seconds: float = 0.0  # from the method's first line to its last, waiting for the engine included
+    generated_tokens: int = 0  # by all of the method's generations, kept or discarded
+    phases: dict[str, float] = field(default_factory=dict)  # seconds by phase; they add up to `seconds`
+
+    @property
+    def text(self) -> str:
+        return self.output.text
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.output.token_ids
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        return self.output.finish_reason

@@ -1,0 +1,1 @@
+"""Contexts, requests and the scheduler that packs them into steps."""

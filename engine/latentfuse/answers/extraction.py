@@ -1,0 +1,165 @@
+"""Finds the final answer in a response. Only patterns that take linear time run here, in the caller's process."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from string import ascii_uppercase
+
+from latentfuse.answers.numerals import CURRENCY, DIGITS, POWER, number, tidy, unstyled, wording
+
+_BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*\{)|\\.|[{}]")
+_BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[()]|\\quad|\\text|[{}]|and|or|[a-z] ?=){0,24}")
+_MARKER = re.compile(
+    r"\b(?:answer|(?:correct|right|best) (?:option|choice))[* ]{0,3}(?:(?:is|would be)\b:?|:)|^#### (?=[-$]*\d\S*$)",
+    re.IGNORECASE | re.MULTILINE,
+)
+# A closing dollar sign follows no space and precedes no digit: "$5 and $10" is money.
+_DOLLARS = r"(?<!\\)\$(?! )([^$\n]{1,400})(?<![ \\])\$(?!\d)"
+_MATH = r"\$\$([^$]{1,400})\$\$|\\\[((?s:.){1,400}?)\\\]|\\\((.{1,400}?)\\\)|" + _DOLLARS
+_SIZE = rf"\\d?frac\{{\d+\}}\{{\d+\}}|(?<![\w.^])(?:{DIGITS})(?:{POWER}|/\d+)?"
+_NUMERAL = rf"(?:(?<![\w)])-)?(?:{CURRENCY})?(?:{_SIZE})(?: ?\\?%)?"
+_VALUE = re.compile(f"{_MATH}|({_NUMERAL})")
+_COMMAND = re.compile(r"\\(?:text\w*|mathrm|mbox|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+|sqrt|sin|cos|tan|log")
+_PROSE = re.compile(r"[^\W\d]{3}|\b(?:an|as|at|be|by|he|if|in|is|it|no|of|on|so|to|we)\b", re.IGNORECASE)
+# "A magnet" and "I think" are no options; "A because" is.
+_LETTER = re.compile(
+    r"[\s*$({\[\\]*(?:(?i:option|choice|letter)\s+[*(]*)?"
+    r"(?:([a-z])(?=[*$)}\]\\.\s]*$|\))|(?![AI] (?!is|because|since|as )[a-z])([A-Z])(?![\w'-]))"
+)
+_SECOND_LETTER = re.compile(r"[)*\s]*(?:,|/|or|and)[(*\s]*[A-Z](?![\w']| [a-z])")
+_MENTION = re.compile(r"(?<!\w)\(([A-Z])\)|\*\*([A-Z])(?:\*\*|[.):])|\b(?i:option|choice) ([A-Z])\b|\bis:? ([A-Z])[.)]")
+_LISTED = re.compile(r"^([A-Z])(?:[.):]|$)", re.MULTILINE)
+
+
+def reply(response: str) -> str | None:
+    """What follows the model's thought, or None while the thought is open."""
+    text = response.rpartition("</think>")[2]
+    return None if "<think>" in text else text.strip()
+
+
+def final_answer(response: str, choices: Sequence[str] = (), *, cut_off: bool = False) -> str | None:
+    """The last box, else the last stated answer, else the last value; with `choices`, an option's letter.
+
+    The last value of a response that was `cut_off` is a step on the way, so it does not count.
+    """
+    text = reply(response)
+    if not text:
+        return None
+    if choices:
+        return _chosen(text, choices, cut_off)
+    if box := boxed(text):
+        return box
+    text = tidy(text)
+    for sentence, closing in _statements(text):
+        if answer := _stated(sentence, closing and not cut_off):
+            return answer
+    if cut_off:
+        return None
+    return _formula(text) or _last_value(text) or (text.strip("*.") if text.strip("*.").isalpha() else None)
+
+
+def boxed(text: str) -> str | None:
+    """The last box that holds something. Boxes in a row, as in `x=[1] or x=[2]`, are one list."""
+    opened: list[re.Match[str]] = []
+    parts: list[str] = []
+    end = 0
+    for brace in _BRACE.finditer(text):
+        if brace["box"] or brace[0] == "{":
+            opened.append(brace)
+        elif brace[0] == "}" and opened and (start := opened.pop())["box"]:
+            content = text[start.end() : brace.start()].strip()
+            if not content or start.start() < end:
+                continue
+            if not _BETWEEN_BOXES.fullmatch(text, end, start.start()):
+                parts = []
+            if content not in parts:
+                parts.append(content)
+            end = brace.end()
+    return ", ".join(parts) or None
+
+
+def _statements(text: str) -> list[tuple[str, bool]]:
+    """The sentence after each "the answer is", last first, and whether the response ends with it."""
+    found = []
+    for marker in _MARKER.finditer(text):
+        rest = text[marker.end() : marker.end() + 500].lstrip(" *:\n")
+        display = re.match(_MATH, rest)
+        sentence, *more = (
+            [display[0], ""] if display and "\n" in display[0] else re.split(r"\n|\.\**\s", rest, maxsplit=1)
+        )
+        found.append((sentence.strip(" *.\r"), not more))
+    return found[::-1]
+
+
+def _stated(sentence: str, closing: bool) -> str | None:
+    if formula := _formula(sentence):
+        return formula
+    if first := _VALUE.match(sentence):
+        result = None if not first[5] or "=" not in sentence else _VALUE.search(sentence.rpartition("=")[2])
+        return _value(result or first)
+    return (_last_value(sentence) or sentence) if closing else None
+
+
+def _formula(text: str) -> str | None:
+    """The text, if it is one line of mathematics and no prose."""
+    text = text.strip(" *").removesuffix(".")
+    if whole := re.fullmatch(_MATH, text):
+        return _value(whole)
+    if "\n" in text or len(text) > 400 or _PROSE.search(_COMMAND.sub(" ", text)) or not re.search(r"\w", text):
+        return None
+    return _result(text)
+
+
+def _value(match: re.Match[str]) -> str:
+    return _result(next(group for group in match.groups() if group))
+
+
+def _result(formula: str) -> str:
+    """The 7 of `3 + 4 = 7`. An equation in unknowns stays whole."""
+    left, _, right = formula.rpartition("=")
+    return (formula if re.search(r"[a-zA-Z<>]", _COMMAND.sub("", left)) else right).strip()
+
+
+def _last_value(text: str) -> str | None:
+    values = [_value(match) for match in _VALUE.finditer(text[-2000:])]
+    return next((value for value in reversed(values) if re.search(r"\d|\\pi|\\infty", value)), None)
+
+
+def _chosen(text: str, choices: Sequence[str], cut_off: bool) -> str | None:
+    if box := boxed(text):
+        return _option(box, choices)
+    for sentence, _ in _statements(text):
+        if letter := _option(sentence, choices):
+            return letter
+    if cut_off:
+        return None
+    letters = set(ascii_uppercase[: len(choices)])
+    last_sentence = re.split(r"\n|\.\s", text)[-1]
+    # A response that goes through the options has chosen none, unless it ends on one.
+    for found in (_MENTION.findall(text) + _LISTED.findall(text), _MENTION.findall(last_sentence.lstrip("-*( "))):
+        if len(named := {"".join(groups) for groups in found} & letters) == 1:
+            return named.pop()
+    return _option(text, choices) if len(text) <= 3 else _by_text(text, choices)
+
+
+def _option(answer: str, choices: Sequence[str]) -> str | None:
+    """The option that an answer names, by its letter or by its text."""
+    plain = unstyled(answer)
+    match = _LETTER.match(plain)
+    letter = (match[1] or match[2]).upper() if match else None
+    if not match or letter not in list(ascii_uppercase[: len(choices)]):
+        return _by_text(answer, choices)
+    if not re.search(r"\w", plain[match.end() :]):
+        return letter
+    # "B cells" may be option A's text.
+    return _by_text(answer, choices) or (None if _SECOND_LETTER.match(plain, match.end()) else letter)
+
+
+def _by_text(answer: str, choices: Sequence[str]) -> str | None:
+    for form in (wording, number):
+        wanted = form(answer)
+        same = [letter for letter, choice in zip(ascii_uppercase, choices, strict=False) if form(choice) == wanted]
+        if wanted is not None and len(same) == 1:
+            return same[0]
+    return None

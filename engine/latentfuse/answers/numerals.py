@@ -1,0 +1,53 @@
+"""Plain numbers and words as people and models write them. Most answers are one or the other, and need no algebra."""
+
+from __future__ import annotations
+
+import re
+from decimal import Decimal
+
+DIGITS = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
+POWER = r"[eE][-+]?\d{1,4}|\s*(?:\\times|\\cdot|[x*\u00d7])\s*10\s*\^\s*(?:\{\s*[-+]?\d{1,4}\s*\}|[-+]?\d{1,4})"
+CURRENCY = r"\\?[$€£¥₹]"
+
+_NUMBER = re.compile(rf"(?P<sign>[-+]?)\s*(?P<digits>{DIGITS})(?P<power>{POWER})?\.?\s*(?P<rest>.*)", re.DOTALL)
+_WORDS = r"(?!pi\b)[^\W\d]{2,}(?:[ /][^\W\d]+)*"
+_UNIT = re.compile(rf"(?:\\?%|°|\^\{{?\\circ\}}?)?\s*(?:{_WORDS}|\\(?:text|mbox)\s*\{{[^{{}}\d]*\}}(?:\^\d)?)?")
+_ANY_UNIT = re.compile(r"(?!pi\b)[^\W\d]|°|\^\s*\{?\\circ|\\(?:text|mathrm|mbox|rm|mu|Omega|AA|%)")
+_STYLE = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:rm|bf|it)|mbox)\s*\{([^{}]*)\}")
+
+
+def tidy(text: str) -> str:
+    """The same text with one kind of minus sign, thousands separator and space."""
+    text = re.sub(r"\{,\}|,\\!\s*", ",", text.replace("\u2212", "-"))
+    text = re.sub(r"(?<!\\)\\[,;: ]|[~\u00a0\u2009\u202f]", " ", text)
+    return re.sub(r"(?<=\d) (?=\d{3}(?!\d))", ",", text).strip()
+
+
+def unstyled(text: str) -> str:
+    return _STYLE.sub(r"\1", text)
+
+
+def wording(text: str) -> str:
+    """What is left to compare of an answer in words: no styling, full stop or letter case."""
+    words = " ".join(unstyled(text).replace("$", "").split()).strip("*\"' ").removesuffix(".")
+    if re.fullmatch(r"\([A-Za-z]\)", words):
+        return words[1]
+    return words.casefold() if re.fullmatch(r"[^\W\d]{2}[\w ,.'-]*", words) else words
+
+
+def number(text: str, any_unit: bool = False) -> Decimal | None:
+    """The value of a number with its currency or unit. `any_unit` reads `5 m` as metres, not as a product."""
+    text = re.sub(CURRENCY, "", tidy(text)).strip()
+    match = _NUMBER.fullmatch(text) or _NUMBER.fullmatch(unstyled(text).strip())
+    if not match or not (_UNIT.fullmatch(match["rest"]) or (any_unit and _ANY_UNIT.match(match["rest"]))):
+        return None
+    exponent = re.findall(r"[-+]?\d+", match["power"] or "0")[-1]
+    return Decimal(f"{match['sign']}{match['digits'].replace(',', '')}e{exponent}")
+
+
+def close(gold: Decimal, answer: Decimal, tolerance: float) -> bool:
+    """Within a relative tolerance; with none, equal to six decimal places and to four digits, however small."""
+    gap = abs(gold - answer)
+    if tolerance:
+        return gap <= abs(gold) * Decimal(str(tolerance))
+    return gap <= min(Decimal("5e-7"), abs(gold) / 10_000)

@@ -1,0 +1,53 @@
+"""A majority vote over final answers, with equivalent answers counted together."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from latentfuse.answers.equivalence import equivalent
+from latentfuse.answers.extraction import final_answer
+
+
+@dataclass(frozen=True)
+class Vote:
+    winner: int  # the first response of the largest group; a tie goes to the earlier group
+    answers: list[str | None]
+    count: int  # that group's size: 0 if no response has an answer
+
+
+def vote(responses: Sequence[str], choices: Sequence[str] = ()) -> Future[Vote]:
+    """Counts on another thread, so that slow algebra never holds up the engine."""
+    if not responses:
+        raise ValueError("a vote needs at least one response")
+    future: Future[Vote] = Future()
+    future.set_running_or_notify_cancel()
+
+    def count() -> None:
+        try:
+            future.set_result(_tally([final_answer(response, choices) for response in responses], bool(choices)))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=count, name="latentfuse-vote", daemon=True).start()
+    return future
+
+
+def _tally(answers: list[str | None], letters: bool) -> Vote:
+    groups: dict[str, list[int]] = {}
+    slow: set[str] = set()  # answers that time out against anything are not compared again
+    for index, answer in enumerate(answers):
+        if answer is None:
+            continue
+        for other in () if letters or answer in groups else groups:
+            verdict = False if slow & {answer, other} else equivalent(other, answer)
+            if verdict is None:
+                slow.add(other if equivalent(other, "0.5") is None else answer)
+            elif verdict:
+                answer = other
+                break
+        groups.setdefault(answer, []).append(index)
+    largest = max(groups.values(), key=len, default=[])
+    return Vote(largest[0] if largest else 0, answers, len(largest))

@@ -1,0 +1,40 @@
+// The SIMD layer for AVX2 with FMA and F16C.
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#include "team.h"
+
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma,f16c")
+#endif
+
+namespace {
+
+constexpr int LANES = 8, REGISTERS = 16;
+#include "simd.h"
+
+INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+INLINE bool any(Mask mask) { return _mm256_movemask_ps((__m256)mask); }
+
+INLINE Floats widen(const Fp16* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }
+
+INLINE Four sums(Floats a, Floats b, Floats c, Floats d) {
+    const Floats ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
+    const Floats cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
+    const Floats all = _mm256_shuffle_ps(ab, cd, 0x4E) + _mm256_blend_ps(ab, cd, 0xCC);
+    return _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
+}
+
+#include "kernels.h"
+
+}  // namespace
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+
+void run_avx2(const Op& op, Worker& worker) { run(op, worker); }
+#endif

@@ -1,0 +1,24 @@
+// Every kernel, built once for each instruction set. All of a team's threads run an op together.
+#include "matmul.h"
+
+#include "attention.h"
+#include "rows.h"
+#include "sampling.h"
+
+void run(const Op& op, Worker& worker) {
+    switch (op.kind) {
+        case Kind::embed: return with_type(op.embed.table, [&](auto* table) { embed(op.embed, table, worker); });
+        case Kind::norm: return normalise(op.norm, worker);
+        case Kind::qkv: return with_type(op.qkv.cache.kv, [&](auto* kv) { qkv(op.qkv, kv, worker); });
+        case Kind::attention:
+            return with_type(op.attention.cache.kv, [&](auto* kv) { attention(op.attention, kv, worker); });
+        case Kind::gated: return gated(op.gated, worker);
+        case Kind::add_norm: return add_norm(op.add_norm, worker);
+        case Kind::logits: return project(op.logits.product, op.logits.picks, worker);
+        case Kind::top_k: return top_k(op.top_k, worker);
+        case Kind::sample: return sample(op.sample, worker);
+        case Kind::noise: return noise(op.noise, worker);
+        case Kind::bounds:
+        case Kind::spans: return;
+    }
+}

@@ -1,0 +1,141 @@
+// A program is an array of Op records, which cpu.py packs field by field in the order given here.
+// Every field takes 8 bytes. Tensors are contiguous, and activations are fp32.
+#pragma once
+#include <cstdint>
+
+using Int = int64_t;
+enum class Dtype : Int { fp32, bf16, fp16 };
+
+struct Typed {
+    void* data;  // null where the tensor is optional and absent
+    Dtype dtype;
+};
+
+struct Norm {
+    Typed weight;
+    double eps, offset;
+};
+
+// out[rows, outputs] = x[rows, inputs] @ weight[outputs, inputs].T
+struct Product {
+    const float* x;
+    Typed weight;
+    Int rows, inputs, outputs;
+    void* packed;  // scratch: rows * round_up(inputs, 32) floats
+    float* out;
+};
+
+struct Cache {
+    Typed kv;  // [2, kv_heads, slots, head_dim]
+    Int heads, kv_heads, slots, head_dim;
+};
+
+struct Embed {
+    const int32_t* tokens;
+    Typed table, vectors;
+    Int rows, hidden;
+    double scale;
+    float* out;
+};
+
+struct Normalise {
+    const float* x;
+    Norm norm;
+    Int rows, hidden;
+    float* out;
+};
+
+struct Qkv {
+    Product product;
+    Typed bias;
+    Norm q_norm, k_norm;
+    const float* rotation;
+    Cache cache;
+    const int32_t *positions, *slots;
+    float* q;
+};
+
+struct Attention {
+    const float* q;
+    Cache cache;
+    const int32_t *positions, *starts, *shared, *table;
+    Int rows, window;
+    double scale;
+    float* partials;  // scratch
+    Int partial_floats;
+    float* out;
+};
+
+struct Gated {
+    Product product;  // the weight has 2 * outputs rows
+    Int gelu;
+};
+
+struct AddNorm {
+    Product product;
+    Norm before_add, norm;
+    float* residual;
+};
+
+struct Logits {
+    Product product;
+    const int32_t* picks;  // the rows of x
+};
+
+struct TopK {
+    const float* logits;
+    Int rows, vocabulary, k;
+    float* logprobs;
+    int32_t* ids;
+};
+
+struct Sample {
+    const float* logits;
+    Int rows, vocabulary;
+    const Int* keys;
+    const int32_t* counters;
+    const float* temperature;
+    const int32_t* top_k;
+    const float* top_p;
+    int32_t* tokens;
+};
+
+// With weights, one sum over the samples' noise. Without, a perturbed copy for each sample.
+struct Noise {
+    const float *latents, *weights;
+    Int size, samples, key, step;
+    double sigma;
+    float* out;
+};
+
+// A check: low <= values[i] < high.
+struct Bounds {
+    const int32_t* values;
+    Int count, low, high;
+};
+
+// A check: each live row's part of the table lies inside it, and holds slots of the cache.
+struct Spans {
+    const int32_t *positions, *starts, *table;
+    Int rows, entries, slots;
+};
+
+enum class Kind : Int { embed, norm, qkv, attention, gated, add_norm, logits, top_k, sample, noise, bounds, spans };
+
+struct Op {
+    Kind kind;
+    union {
+        Embed embed;
+        Normalise norm;
+        Qkv qkv;
+        Attention attention;
+        Gated gated;
+        AddNorm add_norm;
+        Logits logits;
+        TopK top_k;
+        Sample sample;
+        Noise noise;
+        Bounds bounds;
+        Spans spans;
+    };
+};

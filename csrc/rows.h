@@ -1,0 +1,82 @@
+// The work on one row at a time around the products: embedding, norms, rotation and the KV write.
+
+// `out` may be `x`.
+void rms_norm(const float* x, Int size, const Norm& norm, float* out) {
+    Floats squares{};
+    for (Int i = 0; i < size; i += LANES) {
+        const Floats some = load_some(x + i, size - i, 0);
+        squares = fused(some, some, squares);
+    }
+    const float scale = 1 / std::sqrt(total(squares) / size + float(norm.eps)), offset = norm.offset;
+    with_type(norm.weight, [&](auto* weight) {
+        for (Int i = 0; i < size; ++i) out[i] = x[i] * scale * (offset + to_float(weight[i]));
+    });
+}
+
+void normalise(const Normalise& op, Worker& worker) {
+    for (Int row; (row = worker.claim(op.rows)) >= 0;)
+        rms_norm(op.x + row * op.hidden, op.hidden, op.norm, op.out + row * op.hidden);
+}
+
+template <class W>
+void embed(const Embed& op, const W* table, Worker& worker) {
+    for (Int row; (row = worker.claim(op.rows)) >= 0;) {
+        auto write = [&](const auto* source, Int index, float scale) {
+            for (Int i = 0; i < op.hidden; ++i)
+                op.out[row * op.hidden + i] = to_float(rounded<W>(to_float(source[index * op.hidden + i]) * scale));
+        };
+        const Int token = op.tokens[row];
+        if (token >= 0) write(table, token, op.scale);
+        else with_type(op.vectors, [&](auto* vectors) { write(vectors, -1 - token, 1); });
+    }
+}
+
+void add_norm(const AddNorm& op, Worker& worker) {
+    project(op.product, nullptr, worker);
+    worker.barrier();
+    const Int hidden = op.product.outputs;
+    for (Int row; (row = worker.claim(op.product.rows)) >= 0;) {
+        float *delta = op.product.out + row * hidden, *residual = op.residual + row * hidden;
+        if (op.before_add.weight.data) rms_norm(delta, hidden, op.before_add, delta);
+        for (Int i = 0; i < hidden; ++i) residual[i] += delta[i];
+        rms_norm(residual, hidden, op.norm, delta);
+    }
+}
+
+INLINE void rotate(float* head, Int head_dim, const Norm& norm, const float* rotation, float* out) {
+    if (norm.weight.data) rms_norm(head, head_dim, norm, head);
+    for (Int i = 0, half = head_dim / 2; i < half; ++i) {
+        const float low = head[i], high = head[half + i], cos = rotation[i], sin = rotation[half + i];
+        out[i] = low * cos - high * sin;
+        out[half + i] = high * cos + low * sin;
+    }
+}
+
+template <class W>
+void qkv(const Qkv& op, W* kv, Worker& worker) {
+    project(op.product, nullptr, worker);
+    worker.barrier();
+    const Cache& cache = op.cache;
+    const Int head_dim = cache.head_dim, outputs = op.product.outputs;
+    float* turned = Worker::scratch(head_dim);
+    for (Int row; (row = worker.claim(op.product.rows)) >= 0;) {
+        float* projected = op.product.out + row * outputs;
+        const float* rotation = op.rotation + std::max(op.positions[row], 0) * head_dim;
+        const Int slot = op.slots[row];
+        // The row's slot is a cache miss in every plane: start them all before the first is needed.
+        for (Int plane = 0; slot >= 0 && plane < 2 * cache.kv_heads; ++plane)
+            for (Int i = 0; i < head_dim; i += LINE / sizeof(W))
+                __builtin_prefetch(kv + (plane * cache.slots + slot) * head_dim + i, 1);
+        if (const W* bias = static_cast<const W*>(op.bias.data))
+            for (Int i = 0; i < outputs; ++i) projected[i] += to_float(bias[i]);
+        for (Int head = 0; head < cache.heads; ++head, projected += head_dim)
+            rotate(projected, head_dim, op.q_norm, rotation, op.q + (row * cache.heads + head) * head_dim);
+        for (Int plane = 0; slot >= 0 && plane < 2 * cache.kv_heads; ++plane, projected += head_dim) {
+            const bool is_key = plane < cache.kv_heads;
+            if (is_key) rotate(projected, head_dim, op.k_norm, rotation, turned);
+            const float* source = is_key ? turned : projected;
+            W* target = kv + (plane * cache.slots + slot) * head_dim;
+            for (Int i = 0; i < head_dim; ++i) target[i] = rounded<W>(source[i]);
+        }
+    }
+}

@@ -1,0 +1,226 @@
+"""The ops through csrc. Activations are fp32, and a row's result never depends on the other rows."""
+
+import math
+import os
+import threading
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from latentfuse_kernels._native import instruction_sets
+from latentfuse_kernels.arguments import Activation, Attention, Draws, Layout, Norm
+from latentfuse_kernels.cpu_program import HUGE_PAGE, Buffer, Fields, Program, pages
+from latentfuse_kernels.reference import Ops, Result
+
+__all__ = ["CpuOps", "instruction_sets"]
+
+_PARTIAL_FLOATS = 1 << 20  # for dividing a few rows' keys among threads; longer steps divide their rows
+
+
+def _matrix(name: str, tensor: Tensor) -> tuple[int, int]:
+    if tensor.ndim != 2 or not tensor.shape[1]:
+        raise ValueError(f"{name} must be a matrix with at least one column, not {list(tensor.shape)}")
+    return tensor.shape[0], tensor.shape[1]
+
+
+def _norm(program: Program, name: str, norm: Norm | None, size: int) -> Fields:
+    if norm is None:
+        return 0, 0, 0.0, 0.0
+    return *program.typed(f"{name}.weight", norm.weight, [size]), float(norm.eps), float(norm.offset)
+
+
+def _product(program: Program, x: Tensor, weight: Tensor, out: Tensor, matrices: int = 1) -> tuple[Fields, Tensor]:
+    """A Product's fields, and its scratch memory, to hold until the op's other results are placed."""
+    (rows, outputs), inputs = out.shape, _matrix("x", x)[1]
+    if not outputs:
+        raise ValueError(f"weight is {list(weight.shape)}, which leaves no outputs")
+    packed = program.result(rows, -(-inputs // 32) * 32)
+    weights = program.typed("weight", weight, [matrices * outputs, inputs])
+    fields = program.activations("x", x, x.shape), *weights, rows, inputs, outputs, packed.data_ptr(), out.data_ptr()
+    return fields, packed
+
+
+def _cache(program: Program, layer: Attention, cache: Tensor) -> tuple[Fields, int]:
+    """A Cache's fields, and its count of slots."""
+    heads, kv_heads, head_dim = layer.heads, layer.kv_heads, layer.head_dim
+    if min(heads, kv_heads, head_dim) < 1 or heads % kv_heads or head_dim % 2:
+        raise ValueError(f"{heads=} must be a positive multiple of {kv_heads=}, and {head_dim=} must be even")
+    slots = cache.shape[2] if cache.ndim == 4 else 0
+    kv = program.typed("cache", cache, [2, kv_heads, slots, head_dim], layer.weight.dtype)
+    return (*kv, heads, kv_heads, slots, head_dim), slots
+
+
+class _Capture(threading.local):
+    program: Program | None = None
+
+
+class CpuOps(Ops):
+    graph_rows = 128
+
+    def __init__(self, isa: str | None = None) -> None:
+        """`isa` is one of `instruction_sets()`: by default LATENTFUSE_ISA, or else the best."""
+        available = instruction_sets()
+        isa = isa or os.environ.get("LATENTFUSE_ISA") or available[0]
+        if isa not in available:
+            raise ValueError(
+                f"this machine cannot run the instruction set {isa!r}; set isa or LATENTFUSE_ISA to one of {available}"
+            )
+        self.name = f"cpu-{isa}"
+        self._isa = available.index(isa)
+        self._pool: list[Buffer] = []
+        self._capture = _Capture()
+
+    def _program(self) -> Program:
+        return self._capture.program or Program(self._isa)
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size < HUGE_PAGE // 2:
+            return super().allocate(shape, dtype, device)
+        # A KV pool fills from the start of each head's plane, where huge pages would commit 2 MB a head at once.
+        return torch.from_numpy(pages(size, huge=len(shape) <= 2)).view(dtype).view(tuple(shape))
+
+    def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
+        if self._capture.program:
+            raise RuntimeError("a step is already being captured; captures cannot nest")
+        program = self._capture.program = Program(self._isa, self._pool)
+        try:
+            result = step()
+        finally:
+            self._capture.program = None
+
+        def replay() -> Result:
+            program.run()
+            return result
+
+        return replay
+
+    def embed(self, tokens: Tensor, table: Tensor, scale: float, vectors: Tensor) -> Tensor:
+        program, rows, (vocabulary, hidden) = self._program(), tokens.numel(), _matrix("table", table)
+        out = program.result(rows, hidden)
+        program.add(
+            "embed",
+            program.indices("tokens", tokens, rows, (-len(vectors), vocabulary)),
+            *program.typed("table", table, table.shape),
+            *program.typed("vectors", vectors if len(vectors) else None, [len(vectors), hidden]),
+            *(rows, hidden, float(scale), out.data_ptr()),
+        )
+        return out
+
+    def norm(self, residual: Tensor, norm: Norm) -> Tensor:
+        program, (rows, hidden) = self._program(), _matrix("residual", residual)
+        out = program.result(rows, hidden)
+        source = program.activations("residual", residual, residual.shape)
+        program.add("norm", source, *_norm(program, "norm", norm, hidden), rows, hidden, out.data_ptr())
+        return out
+
+    def qkv(self, x: Tensor, layer: Attention, cache: Tensor, layout: Layout) -> Tensor:
+        program, rows, head_dim = self._program(), len(x), layer.head_dim
+        kv, slots = _cache(program, layer, cache)
+        q = program.result(rows, layer.heads, head_dim)
+        projected = program.result(rows, (layer.heads + 2 * layer.kv_heads) * head_dim)
+        product, _packed = _product(program, x, layer.weight, projected)
+        program.add(
+            "qkv",
+            *product,
+            *program.typed("bias", layer.bias, projected.shape[1:], layer.weight.dtype),
+            *_norm(program, "q_norm", layer.q_norm, head_dim),
+            *_norm(program, "k_norm", layer.k_norm, head_dim),
+            program.address("rotation", layer.rotation, [max(len(layer.rotation), 1), head_dim]),
+            *kv,
+            program.indices("positions", layout.positions, rows, (-1, len(layer.rotation))),
+            program.indices("slots", layout.slots, rows, (-1, slots)),
+            q.data_ptr(),
+        )
+        return q
+
+    def attention(self, q: Tensor, layer: Attention, cache: Tensor, layout: Layout) -> Tensor:
+        program, rows, entries = self._program(), len(q), layout.table.numel()
+        if layer.window is not None and layer.window < 1:
+            raise ValueError(f"window is {layer.window}, but must be at least 1, or None for no window")
+        kv, slots = _cache(program, layer, cache)
+        out, partials = program.result(rows, layer.heads * layer.head_dim), program.result(_PARTIAL_FLOATS)
+        positions = program.indices("positions", layout.positions, rows, (-1, 2**31 - 1))
+        starts, table = program.indices("starts", layout.starts, rows), program.indices("table", layout.table, entries)
+        program.check("table", "spans", positions, starts, table, rows, entries, slots)
+        program.add(
+            "attention",
+            program.activations("q", q, [rows, layer.heads, layer.head_dim]),
+            *kv,
+            *(positions, starts, program.indices("shared", layout.shared, rows), table),
+            *(rows, layer.window or 2**31, float(layer.scale), partials.data_ptr(), _PARTIAL_FLOATS, out.data_ptr()),
+        )
+        return out
+
+    def gated(self, x: Tensor, weight: Tensor, activation: Activation) -> Tensor:
+        if activation not in ("silu", "gelu_tanh"):
+            raise ValueError(f"activation is {activation!r}, but must be 'silu' or 'gelu_tanh'")
+        program = self._program()
+        out = program.result(len(x), len(weight) // 2)
+        product, _packed = _product(program, x, weight, out, matrices=2)
+        program.add("gated", *product, activation == "gelu_tanh")
+        return out
+
+    def add_norm(
+        self, x: Tensor, weight: Tensor, before_add: Norm | None, residual: Tensor, norm: Norm
+    ) -> tuple[Tensor, Tensor]:
+        program, hidden = self._program(), len(weight)
+        out = program.result(len(x), hidden)
+        product, _packed = _product(program, x, weight, out)
+        norms = *_norm(program, "before_add", before_add, hidden), *_norm(program, "norm", norm, hidden)
+        program.add("add_norm", *product, *norms, program.address("residual", residual, out.shape))
+        return out, residual
+
+    def logits(self, x: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
+        program = self._program()
+        out = program.result(rows.numel(), len(weight))
+        product, _packed = _product(program, x, weight, out)
+        program.add("logits", *product, program.indices("rows", rows, len(out), (0, len(x))))
+        return out
+
+    def top_k(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        if k < 0:
+            raise ValueError(f"k is {k}, but cannot be negative")
+        program, (rows, vocabulary) = self._program(), _matrix("logits", logits)
+        k = min(k, vocabulary)
+        logprobs, ids = program.result(rows, k), program.result(rows, k, dtype=torch.int32)
+        source = program.activations("logits", logits, logits.shape)
+        program.add("top_k", source, rows, vocabulary, k, logprobs.data_ptr(), ids.data_ptr())
+        return logprobs, ids
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        program, (rows, vocabulary) = self._program(), _matrix("logits", logits)
+        tokens = program.result(rows, dtype=torch.int32)
+        program.add(
+            "sample",
+            *(program.activations("logits", logits, logits.shape), rows, vocabulary),
+            program.address("keys", draws.keys, [rows], torch.int64),
+            program.address("counters", draws.counters, [rows], torch.int32),
+            program.address("temperature", draws.temperature, [rows]),
+            program.address("top_k", draws.top_k, [rows], torch.int32),
+            program.address("top_p", draws.top_p, [rows]),
+            tokens.data_ptr(),
+        )
+        return tokens
+
+    def perturb(self, latents: Tensor, sigma: float, key: int, step: int, samples: int) -> Tensor:
+        return self._noise(latents, None, sigma, key, step, samples)
+
+    def update(self, latents: Tensor, weights: Tensor, key: int, step: int) -> Tensor:
+        return self._noise(latents, weights, 1.0, key, step, len(weights))
+
+    def _noise(
+        self, latents: Tensor, weights: Tensor | None, sigma: float, key: int, step: int, samples: int
+    ) -> Tensor:
+        if samples < 1 or not 0 <= key < 2**63:
+            raise ValueError(f"{samples=} must be at least 1, and {key=} must be from 0 to 2**63 - 1")
+        program = self._program()
+        out = program.result(*([samples] if weights is None else []), *latents.shape)
+        program.add(
+            "noise",
+            program.activations("latents", latents, latents.shape),
+            0 if weights is None else program.activations("weights", weights, [samples]),
+            *(latents.numel(), samples, int(key), int(step), float(sigma), out.data_ptr()),
+        )
+        return out

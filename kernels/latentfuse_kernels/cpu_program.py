@@ -1,0 +1,122 @@
+"""Programs for csrc: checked ops, packed as program.h lays them out, and the memory that they write."""
+
+import contextlib
+import math
+import mmap
+import struct
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from latentfuse_kernels import _native
+
+Fields = tuple[int | float, ...]
+Buffer = NDArray[np.uint8]
+
+_KINDS = ("embed", "norm", "qkv", "attention", "gated", "add_norm", "logits", "top_k", "sample", "noise")
+_CHECKS = ("bounds", "spans")
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+HUGE_PAGE = 2 << 20
+
+
+def pages(size: int, huge: bool = True) -> Buffer:
+    """`size` bytes that take memory only once they are written."""
+    whole = -(-size // HUGE_PAGE) * HUGE_PAGE
+    mapping = mmap.mmap(-1, whole + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory = np.frombuffer(mapping, np.uint8)
+    start = -memory.ctypes.data % HUGE_PAGE
+    # The last huge page is worth having only where little of it goes unused.
+    advised = whole if whole - size <= size // 8 else whole - HUGE_PAGE
+    if huge and advised > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # a kernel built without huge pages
+            mapping.madvise(mmap.MADV_HUGEPAGE, start, advised)
+    return memory[start : start + size]
+
+
+def _pack(kind: str, fields: Fields) -> bytes:
+    layout = "".join(["d" if isinstance(field, float) else "q" for field in fields])
+    return struct.pack("q" + layout, (_KINDS + _CHECKS).index(kind), *fields).ljust(_native.OP_BYTES, b"\0")
+
+
+class Program:
+    """Ops that run in one native call. With a `pool`, results lie in buffers that other programs write too."""
+
+    def __init__(self, isa: int, pool: list[Buffer] | None = None) -> None:
+        self._isa, self._pool = isa, pool
+        self._checks: dict[bytes, str] = {}
+        self._code = b""
+        self._ops: list[bytes] = []
+        self._storages: dict[int, torch.UntypedStorage] = {}  # keeps every address valid
+        self._leases: dict[int, weakref.ref[Buffer]] = {}  # by address: dead once no tensor views the buffer
+
+    def result(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Memory for an op to write. A captured step reuses that of the results which it has dropped."""
+        size = math.prod(shape) * dtype.itemsize
+        if self._pool is None or not size:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        for buffer in self._pool:
+            if len(buffer) >= size and not self._leased(buffer.ctypes.data):
+                break
+        else:
+            buffer = pages(1 << (size - 1).bit_length())
+            self._pool.append(buffer)
+            self._pool.sort(key=len)
+        view = buffer[:size]
+        self._leases[view.ctypes.data] = weakref.ref(view)
+        return torch.from_numpy(view).view(dtype).view(shape)
+
+    def _leased(self, address: int) -> bool:
+        return address in self._leases and self._leases[address]() is not None
+
+    def address(self, name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> int:
+        if tensor.shape != tuple(shape) or tensor.dtype != dtype or not tensor.is_cpu:
+            raise ValueError(
+                f"{name} must be {dtype} {list(shape)} on the cpu, "
+                f"not {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+            )
+        if not tensor.is_contiguous():
+            raise ValueError(f"{name} has strides {tensor.stride()}, but must be contiguous; call .contiguous() on it")
+        address = tensor.data_ptr()
+        if address not in self._leases:
+            self._storages[address] = tensor.untyped_storage()
+        return address
+
+    def activations(self, name: str, tensor: Tensor, shape: Sequence[int]) -> int:
+        """The address of an fp32 input. Only an eager op can take a converted copy, which a replay would not renew."""
+        if self._pool is None and tensor.is_floating_point():
+            tensor = tensor.float().contiguous()
+        return self.address(name, tensor, shape)
+
+    def typed(self, name: str, tensor: Tensor | None, shape: Sequence[int], dtype: torch.dtype | None = None) -> Fields:
+        if tensor is None:
+            return 0, 0
+        if tensor.dtype not in _DTYPES:
+            raise ValueError(f"{name} is {tensor.dtype}, but the CPU kernels take float32, bfloat16 or float16")
+        return self.address(name, tensor, shape, dtype or tensor.dtype), _DTYPES.index(tensor.dtype)
+
+    def indices(self, name: str, tensor: Tensor, count: int, bounds: tuple[int, int] | None = None) -> int:
+        """The address of int32 indices, which must lie in `range(*bounds)` each time the program runs."""
+        address = self.address(name, tensor, [count], torch.int32)
+        if count and any(0 <= address - b.ctypes.data < len(b) for b in self._pool or ()):
+            raise ValueError(f"{name} is a captured op's result, which cannot be checked before the step runs")
+        if bounds:
+            self.check(name, "bounds", address, count, *bounds)
+        return address
+
+    def check(self, name: str, kind: str, *fields: int) -> None:
+        self._checks[_pack(kind, fields)] = name
+
+    def add(self, kind: str, *fields: int | float) -> None:
+        """Append an op. Without a pool, the program is this one op, and runs now."""
+        self._ops.append(_pack(kind, fields))
+        if self._pool is None:
+            self.run()
+
+    def run(self) -> None:
+        if self._ops:
+            self._code, self._ops = b"".join([*self._checks, *self._ops]), []
+        _native.run(self._isa, tuple(self._checks.values()), self._code, torch.get_num_threads())

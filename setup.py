@@ -1,0 +1,22 @@
+"""Builds csrc, the CPU kernels. Everything else is in pyproject.toml."""
+
+import sys
+from glob import glob
+
+from setuptools import Extension, setup
+
+# torch's Linux wheels load libgomp, whose pool the kernels then share. Apple's compiler has no OpenMP.
+openmp = ["-fopenmp"] if sys.platform == "linux" else []
+# Contraction is off so that a sum rounds alike in every loop that computes it.
+flags = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-fno-wrapv"]
+
+native = Extension(
+    "latentfuse_kernels._native",
+    sources=sorted(glob("csrc/*.cpp")),
+    depends=sorted(glob("csrc/*.h")),
+    define_macros=[("Py_LIMITED_API", "0x030B0000")],
+    py_limited_api=True,
+    extra_compile_args=[*flags, "-fno-strict-aliasing", "-fvisibility=hidden", *openmp],
+    extra_link_args=openmp,
+)
+setup(ext_modules=[native], options={"bdist_wheel": {"py_limited_api": "cp311"}})

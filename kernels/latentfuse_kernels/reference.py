@@ -1,6 +1,7 @@
 """Each op in plain, differentiable torch: the specification, and the path for devices without kernels."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 import torch
@@ -51,11 +52,17 @@ class Ops:
     """
 
     name = "torch"
+    step_rows = 512  # longer prefill is cut into steps of this many rows
     graph_rows = 0  # the most rows in a step worth capturing
+    graph_partials = 0  # the most `Plan.partials` in a captured step
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         """Uninitialised memory for weights or KV, placed as the kernels read it best."""
         return torch.empty(tuple(shape), dtype=dtype, device=device)
+
+    def compiling(self) -> AbstractContextManager[list[float]]:
+        """Collects the seconds that each kernel takes to compile, or to load from a cache, while it is open."""
+        return nullcontext([])
 
     def bucket(self, rows: int, outputs: int) -> tuple[int, int]:
         """The counts of rows, and of rows with logits, to which a captured step is padded."""
@@ -68,8 +75,8 @@ class Ops:
         """
         return step
 
-    def plan(self, positions: Ints, starts: Ints, shared: Ints, group: int, captured: bool) -> Plan:
-        """`Layout.plan` for these rows, with `group` query heads to a KV head."""
+    def plan(self, positions: Ints, starts: Ints, shared: Ints, layer: Attention, captured: bool) -> Plan:
+        """`Layout.plan` for these rows, in layers of this shape."""
         return Plan()
 
     def embed(self, tokens: Tensor, table: Tensor, scale: float, vectors: Tensor) -> Tensor:

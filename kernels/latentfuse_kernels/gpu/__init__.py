@@ -1,0 +1,123 @@
+"""The ops in Triton, and their capture in CUDA graphs."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from latentfuse_kernels.arguments import Activation, Attention, Ints, Layout, Norm, Plan
+from latentfuse_kernels.gpu import attention, embed, matmul, noise, rope, sample, tiling, top_k
+from latentfuse_kernels.gpu.flash import flash_attention
+from latentfuse_kernels.gpu.norm import add_norm
+from latentfuse_kernels.gpu.target import Target
+from latentfuse_kernels.reference import Ops, Result
+
+BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 448, 512)
+CUBLAS_ROWS = 128  # above this cuBLAS is faster, but its rounding depends on the count of rows
+
+
+class GpuOps(Ops):
+    name = "triton"
+    step_rows = 4096
+    graph_rows = BUCKETS[-1]
+    graph_partials = tiling.MAX_PARTIALS
+
+    embed = staticmethod(embed.embed)
+    top_k = staticmethod(top_k.top_k)
+    sample = staticmethod(sample.sample)
+    perturb = staticmethod(noise.perturb)
+    update = staticmethod(noise.update)
+
+    def __init__(self, device: torch.device, batch_invariant: bool = False, target: Target | None = None) -> None:
+        self.device, self.batch_invariant = device, batch_invariant
+        self.target = target or Target.of(device)
+        self._pool: Any = None
+        self._stream: Any = None
+        self._logits: Any = None  # shared by all graphs, each of which would keep its own
+        self._capturing = False
+
+    @contextmanager
+    def compiling(self) -> Iterator[list[float]]:
+        runtime, edges = triton.knobs.runtime, []
+        hooks = runtime.jit_cache_hook, runtime.jit_post_compile_hook
+        runtime.jit_cache_hook = lambda **_: edges.append(-time.perf_counter())
+        runtime.jit_post_compile_hook = lambda **_: edges.append(edges.pop() + time.perf_counter())
+        try:
+            yield edges
+        finally:
+            runtime.jit_cache_hook, runtime.jit_post_compile_hook = hooks
+
+    def bucket(self, rows: int, outputs: int) -> tuple[int, int]:
+        size = BUCKETS[bisect_left(BUCKETS, rows)] if rows <= BUCKETS[-1] else rows
+        return size, size
+
+    def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
+        if self._pool is None:
+            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.device)
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        self._capturing = True
+        try:
+            with torch.cuda.stream(self._stream):
+                step()  # compiles, and lets cuBLAS allocate; running a step twice changes nothing
+                # Not torch.cuda.graph, which also collects garbage and empties the allocator's cache.
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    result = step()
+                finally:
+                    graph.capture_end()
+        finally:
+            self._capturing = False
+            torch.cuda.current_stream().wait_stream(self._stream)
+
+        def replay() -> Result:
+            graph.replay()
+            return result
+
+        return replay
+
+    def plan(self, positions: Ints, starts: Ints, shared: Ints, layer: Attention, captured: bool) -> Plan:
+        group, half = layer.heads // layer.kv_heads, layer.weight.itemsize == 2
+        tiles = tiling.Tiling.of(group, layer.head_dim, layer.weight.itemsize)
+        flash = half and layer.weight.is_cuda and layer.head_dim % 8 == 0 and not (captured or self.batch_invariant)
+        return tiling.plan(positions, starts, shared, tiles.queries // group, tiles.keys, flash)
+
+    def norm(self, residual: Tensor, norm: Norm) -> Tensor:
+        return add_norm(None, None, residual, norm, self.target)
+
+    def qkv(self, x: Tensor, layer: Attention, cache: Tensor, layout: Layout) -> Tensor:
+        return rope.rope_write(self._project(x, layer.weight), layer, cache, layout, self.target)
+
+    def attention(self, q: Tensor, layer: Attention, cache: Tensor, layout: Layout) -> Tensor:
+        mixed = attention.attention(q, layer, cache, layout, self.target)
+        for first, rows, start, keys in layout.plan.long_runs:
+            run = slice(first, first + rows)
+            mixed[run] = flash_attention(q[run], layer, cache, layout.table[start : start + keys])
+        return mixed
+
+    def gated(self, x: Tensor, weight: Tensor, activation: Activation) -> Tensor:
+        return matmul.matmul(x, weight, self.target, activation=activation)
+
+    def add_norm(
+        self, x: Tensor, weight: Tensor, before_add: Norm | None, residual: Tensor, norm: Norm
+    ) -> tuple[Tensor, Tensor]:
+        return add_norm(self._project(x, weight), before_add, residual, norm, self.target), residual
+
+    def logits(self, x: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
+        vocabulary = len(weight)
+        if self._capturing and self._logits is None:
+            self._logits = x.new_empty(self.graph_rows, vocabulary, dtype=torch.float32)
+        shape = (len(rows), vocabulary)
+        out = self._logits[: len(rows)] if self._capturing else x.new_empty(shape, dtype=torch.float32)
+        return matmul.matmul(x, weight, self.target, rows=rows, out=out) if len(rows) else out
+
+    def _project(self, x: Tensor, weight: Tensor) -> Tensor:
+        """[parts, T, N], to be added in order."""
+        if len(x) <= CUBLAS_ROWS or self.batch_invariant or not x.is_cuda:
+            return matmul.matmul(x, weight, self.target, partial=True)
+        return (torch.mm(x, weight.T) if x.itemsize == 4 else torch.mm(x, weight.T, torch.float32))[None]

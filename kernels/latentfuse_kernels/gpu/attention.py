@@ -1,0 +1,169 @@
+"""Split-KV attention over the slot table: a partial result for each chunk of keys, then their merge."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentfuse_kernels.arguments import Attention, Layout
+from latentfuse_kernels.gpu.target import Target, prefetch, start_next, wait
+from latentfuse_kernels.gpu.tiling import MAX_PARTIALS, Tiling
+
+_UNALIGNED = ["positions_ptr", "plan_ptr"]
+
+
+@triton.jit
+def _load_item(
+    plan_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    item: tl.tensor,
+    exists: tl.tensor,
+    T: tl.tensor,
+    GROUP: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    words = plan_ptr + 1 + T + 4 * item
+    span, chunk = tl.load(words, exists, 0), tl.load(words + 1, exists, 0)
+    start, end = tl.load(words + 2, exists, 0), tl.load(words + 3, exists, 0)
+    keys = chunk * CHUNK + tl.arange(0, CHUNK)
+    rows = (span & 0xFFFF) + tl.arange(0, BLOCK_Q) // GROUP
+    live = rows < span >> 16
+    slots = tl.load(table_ptr + start + keys, keys < end, -1)
+    return chunk, slots, rows, tl.load(positions_ptr + rows, live, -1), tl.load(plan_ptr + 1 + rows, live, 0) + chunk
+
+
+@triton.jit(do_not_specialize=["T", "pool"], do_not_specialize_on_alignment=_UNALIGNED)
+def _attend_chunks(
+    q_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    plan_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    T: tl.tensor,
+    pool: tl.tensor,
+    scale: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    D: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_Q: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    CHUNK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Programs take items in turn, as the grid is fixed in a graph and the count of items is not."""
+    start_next(PDL)
+    kv_head, item, items = tl.program_id(0), tl.program_id(1), tl.load(plan_ptr)
+    k_ptr = cache_ptr + kv_head.to(tl.int64) * pool * D
+    v_ptr = k_ptr + pool.to(tl.int64) * (KV_HEADS * D)
+    heads, d = kv_head * GROUP + tl.arange(0, BLOCK_Q) % GROUP, tl.arange(0, BLOCK_D)[None, :]
+    chunk, slots, rows, positions, partials = _load_item(
+        plan_ptr, table_ptr, positions_ptr, item, item < items, T, GROUP, BLOCK_Q, CHUNK
+    )
+    if PDL and D % 8 == 0 and WINDOW is None:
+        sizes = tl.where(slots >= 0, D * cache_ptr.dtype.element_ty.primitive_bitwidth // 8, 0)
+        prefetch(k_ptr + slots.to(tl.int64) * D, sizes)
+        prefetch(v_ptr + slots.to(tl.int64) * D, sizes)
+    if item < items or item == 0:  # the others leave their place to the next kernel; one always waits
+        wait(PDL)
+    while item < items:
+        item += tl.num_programs(1)
+        following = _load_item(plan_ptr, table_ptr, positions_ptr, item, item < items, T, GROUP, BLOCK_Q, CHUNK)
+        live, needed = positions >= 0, True
+        if WINDOW is not None:
+            needed = tl.max((live & (positions - WINDOW < (chunk + 1) * CHUNK - 1)).to(tl.int32)) > 0
+        if needed:
+            places, present = slots.to(tl.int64)[:, None] * D + d, (slots >= 0)[:, None] & (d < D)
+            k, v = tl.load(k_ptr + places, present, 0.0), tl.load(v_ptr + places, present, 0.0)
+            q = tl.load(q_ptr + (rows * (KV_HEADS * GROUP) + heads)[:, None] * D + d, live[:, None] & (d < D), 0.0)
+            distance = positions[:, None] - (chunk * CHUNK + tl.arange(0, CHUNK))[None, :]
+            visible = distance >= 0 if WINDOW is None else (distance >= 0) & (distance < WINDOW)
+            scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * scale, -1e30)
+            best = tl.max(scores, 1)
+            shares = tl.exp2(scores - best[:, None])
+            total = tl.sum(shares, 1)
+            mixed = tl.dot(shares.to(v.dtype), v, input_precision="ieee") / total[:, None]
+            outputs = partials * (KV_HEADS * GROUP) + heads
+            tl.store(partial_ptr + outputs[:, None] * D + d, mixed, live[:, None] & (d < D))
+            tl.store(weight_ptr + outputs, best + tl.log2(total), live)
+        chunk, slots, rows, positions, partials = following
+
+
+@triton.jit(do_not_specialize_on_alignment=_UNALIGNED)
+def _merge_chunks(
+    partial_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    plan_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    HEADS: tl.constexpr,
+    D: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    CHUNK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    start_next(PDL)
+    AT_ONCE: tl.constexpr = 8
+    row = tl.program_id(0)
+    heads, d = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_D)
+    inside = (heads < HEADS)[:, None] & (d < D)[None, :]
+    position, first = tl.load(positions_ptr + row), tl.load(plan_ptr + 1 + row)
+    begin = 0 if WINDOW is None else tl.maximum(position - WINDOW + 1, 0) // CHUNK
+    end = tl.where(first < 0, 0, position // CHUNK + 1)
+    wait(PDL)
+    best, total = tl.full((BLOCK_H,), -1e30, tl.float32), tl.zeros((BLOCK_H,), tl.float32)
+    mixed = tl.zeros((BLOCK_H, BLOCK_D), tl.float32)
+    for start in range(begin, end, AT_ONCE):
+        chunks = (start + tl.arange(0, AT_ONCE))[:, None]
+        partials, present = (first + chunks) * HEADS + heads[None, :], (chunks < end) & (heads < HEADS)[None, :]
+        weights = tl.load(weight_ptr + partials, present, float("-inf"))
+        values = tl.load(partial_ptr + partials[:, :, None] * D + d[None, None, :], present[:, :, None] & inside, 0.0)
+        higher = tl.maximum(best, tl.max(weights, 0))
+        shares, fade = tl.exp2(weights - higher[None, :]), tl.exp2(best - higher)
+        mixed = mixed * fade[:, None] + tl.sum(values * shares[:, :, None], 0)
+        best, total = higher, total * fade + tl.sum(shares, 0)
+    tl.store(out_ptr + (row * HEADS + heads)[:, None] * D + d[None, :], mixed / tl.maximum(total, 1.0)[:, None], inside)
+
+
+def attention(q: Tensor, layer: Attention, cache: Tensor, layout: Layout, target: Target) -> Tensor:
+    """Rows in the plan's long runs come out as zeros."""
+    assert layout.plan_words is not None
+    group, block_d = layer.heads // layer.kv_heads, max(16, triton.next_power_of_2(layer.head_dim))
+    tiling = Tiling.of(group, layer.head_dim, cache.itemsize)
+    capacity = max(min(layout.plan.partials, max(MAX_PARTIALS, len(layer.rotation) // tiling.keys + 1)), 1)
+    partial = q.new_empty(capacity, layer.heads, layer.head_dim, dtype=torch.float32)
+    weight = q.new_empty(capacity, layer.heads, dtype=torch.float32)  # log2 of each partial's softmax denominator
+    out = q.new_empty(len(q), layer.heads * layer.head_dim)
+    common = {"D": layer.head_dim, "WINDOW": layer.window, "BLOCK_D": block_d, "CHUNK": tiling.keys, **target.overlap}
+    programs = min(capacity, max(tiling.programs * target.multiprocessors // layer.kv_heads, 1))
+    for first, end, offset in layout.plan.slabs or [(0, len(q), 0)]:
+        positions, words = layout.positions[first:end], layout.plan_words[offset:]
+        _attend_chunks[layer.kv_heads, programs](
+            q[first:end],
+            cache,
+            layout.table,
+            positions,
+            words,
+            partial,
+            weight,
+            end - first,
+            cache.shape[2],
+            layer.scale * math.log2(math.e),
+            KV_HEADS=layer.kv_heads,
+            GROUP=group,
+            BLOCK_Q=tiling.queries,
+            num_warps=tiling.warps,
+            **common,
+        )
+        _merge_chunks[end - first, triton.cdiv(layer.heads, 4)](
+            partial, weight, positions, words, out[first:end], HEADS=layer.heads, BLOCK_H=4, num_stages=1, **common
+        )
+    return out

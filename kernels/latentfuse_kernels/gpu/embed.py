@@ -1,0 +1,32 @@
+"""Tokens and vectors into the residual stream."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+@triton.jit
+def _embed(
+    tokens_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    vectors_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    scale: tl.tensor,
+    H: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    token, inside = tl.load(tokens_ptr + row).to(tl.int64), columns < H
+    if token >= 0:
+        x = tl.load(table_ptr + token * H + columns, inside).to(tl.float32) * scale
+    else:
+        x = tl.load(vectors_ptr + (-1 - token) * H + columns, inside)
+    tl.store(out_ptr + row * H + columns, x.to(table_ptr.dtype.element_ty).to(tl.float32), inside)
+
+
+def embed(tokens: Tensor, table: Tensor, scale: float, vectors: Tensor) -> Tensor:
+    hidden = table.shape[1]
+    out = table.new_empty(len(tokens), hidden, dtype=torch.float32)
+    _embed[len(tokens), triton.cdiv(hidden, 1024)](tokens, table, vectors, out, scale, H=hidden, BLOCK=1024)
+    return out

@@ -1,0 +1,170 @@
+"""Matrix products from one row up, with the gated MLP's activation fused in.
+
+The weights are the tensor cores' first operand, so a tile can be 64 weight rows by as few as 16 activation rows.
+K is cut into segments by the weight's shape alone, and they are always added in order, here or by the next kernel.
+So a row's result does not depend on the tile, nor on the other rows.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentfuse_kernels.gpu.target import Target, prefetch, start_next, wait
+
+
+@triton.jit(do_not_specialize=["M", "prefetched", "prefetch_step", "early"])
+def _matmul(
+    x_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    M: tl.tensor,
+    prefetched: tl.tensor,
+    prefetch_step: tl.tensor,
+    early: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    OWN_SEGMENTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    if early != 0:
+        start_next(PDL)
+    tiles_m = tl.cdiv(M, BLOCK_M)
+    tile_n, split = tl.program_id(0) // tiles_m, tl.program_id(1)
+    m = tl.program_id(0) % tiles_m * BLOCK_M + tl.arange(0, BLOCK_M)
+    n = tl.minimum(tile_n * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)
+    if ACTIVATION is not None:  # gate and up rows alternate in a tile
+        n = n // 2 + n % 2 * (N // 2)
+    w_rows = w_ptr + n.to(tl.int64) * K
+    first = split * SEGMENT
+    if PDL and K % 64 == 0:  # keeps memory busy while the small kernels before this one run
+        quarter = tl.minimum(prefetched, tl.minimum(SEGMENT, K - first)) // 32 * 8
+        sizes = tl.where(tl.arange(0, BLOCK_N) % prefetch_step == 0, quarter * 2, 0)[:, None] + tl.zeros(
+            (1, 4), tl.int32
+        )
+        prefetch(w_rows[:, None] + first + tl.arange(0, 4)[None, :] * quarter, sizes)
+    x_rows = m if rows_ptr is None else tl.load(rows_ptr + m, m < M, 0)
+    wait(PDL)
+
+    k = tl.arange(0, BLOCK_K)
+    w_ptrs = w_rows[:, None] + first + k[None, :]
+    x_ptrs = x_ptr + x_rows[None, :] * K + first + k[:, None]
+    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for segment in range(OWN_SEGMENTS):
+        part = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+        for step in range(SEGMENT // BLOCK_K):
+            offset = segment * SEGMENT + step * BLOCK_K
+            if K % SEGMENT == 0:
+                w = tl.load(w_ptrs + offset, eviction_policy="evict_first")
+                x = tl.load(x_ptrs + offset, (m < M)[None, :], 0.0)
+            else:
+                inside = first + offset + k < K
+                w = tl.load(w_ptrs + offset, inside[None, :], 0.0)
+                x = tl.load(x_ptrs + offset, inside[:, None] & (m < M)[None, :], 0.0)
+            part = tl.dot(w, x, part, input_precision="ieee")
+        total = part if OWN_SEGMENTS == 1 else total + part
+    start_next(PDL)
+
+    result = tl.trans(total)
+    if ACTIVATION is not None:
+        gate, up = tl.split(tl.reshape(result, (BLOCK_M, BLOCK_N // 2, 2)))
+        # GELU's (1 + tanh(u)) / 2 is sigmoid(2u).
+        inner = gate if ACTIVATION == "silu" else 1.5957691216057308 * gate * tl.fma(0.044715 * gate, gate, 1.0)
+        result = gate * tl.sigmoid(inner) * up
+    WIDTH: tl.constexpr = N if ACTIVATION is None else N // 2
+    columns = tile_n * result.shape[1] + tl.arange(0, result.shape[1])
+    out_ptrs = out_ptr + (split * M + m)[:, None].to(tl.int64) * WIDTH + columns[None, :]
+    tl.store(out_ptrs, result, (m < M)[:, None] & (columns < WIDTH)[None, :])
+
+
+@dataclass(frozen=True)
+class Tile:
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    split: bool = True  # a program a segment; otherwise one adds them all
+    prefetch_bytes: int = 0  # of the whole matrix
+    prefetch_step: int = 1
+    early: int = 1
+
+
+def segments(n: int, k: int, target: Target) -> int:
+    """Enough that few rows still give each multiprocessor about two programs."""
+    wanted = min(round(2.4 * target.multiprocessors / triton.cdiv(n, 64)), k // 512, 8)
+    return next((count for count in range(wanted, 1, -1) if k % (128 * count) == 0), 1)
+
+
+def choose_tile(m: int, n: int, k: int, count: int, itemsize: int, target: Target) -> Tile:
+    if itemsize == 4:
+        return Tile(16 if m <= 16 else 64, 64, 32, 4, 2, split=m <= 128)
+    if m <= 32:
+        tile = Tile(max(16, triton.next_power_of_2(m)), 64, 128, 4, 3, prefetch_bytes=8 << 20)
+    elif m <= 64:
+        tile = Tile(64, 64, 64, 4, 4, prefetch_bytes=8 << 20)
+    elif m <= 512 or count > 1:
+        tile = Tile(128, 128, 64, 8, 3, split=m <= 256)
+    else:
+        tile = Tile(256 if target.capability == 90 else 128, 128, 64, 8, 3)
+    return replace(tile, stages=min(tile.stages, target.shared_bytes // ((tile.m + tile.n) * tile.k * itemsize)))
+
+
+def matmul(
+    x: Tensor,
+    weight: Tensor,
+    target: Target,
+    *,
+    partial: bool = False,
+    activation: str | None = None,
+    rows: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`x[rows] @ weight.T` in fp32; with `partial`, as [parts, M, N] to be added in order; with `activation`, gated."""
+    m, (n, k) = len(x if rows is None else rows), weight.shape
+    count = segments(n, k, target) if partial else 1
+    tile = choose_tile(m, n, k, count, weight.itemsize, target)
+    parts = count if tile.split else 1
+    if out is None and activation:
+        out = x.new_empty(m, n // 2)
+    elif out is None:
+        out = x.new_empty((parts, m, n) if partial else (m, n), dtype=torch.float32)
+    _matmul[triton.cdiv(m, tile.m) * triton.cdiv(n, tile.n), parts](
+        x,
+        rows,
+        weight,
+        out,
+        m,
+        tile.prefetch_bytes * tile.prefetch_step // (2 * n * parts),
+        tile.prefetch_step,
+        tile.early,
+        N=n,
+        K=k,
+        SEGMENT=triton.cdiv(k, 128 * count) * 128,
+        OWN_SEGMENTS=count // parts,
+        ACTIVATION=activation,
+        BLOCK_M=tile.m,
+        BLOCK_N=tile.n,
+        BLOCK_K=tile.k,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        **target.overlap,
+    )
+    return out
+
+
+@triton.jit
+def load_sum(pointers: tl.tensor, mask: tl.tensor, stride: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
+    """Finishes a `partial` product."""
+    total = tl.load(pointers, mask, 0.0).to(tl.float32)
+    for part in tl.static_range(1, PARTS):
+        total += tl.load(pointers + part * stride, mask, 0.0)
+    return total

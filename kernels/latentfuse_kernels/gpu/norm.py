@@ -1,0 +1,68 @@
+"""Residual add and RMS norm, which also finishes the split matrix product before it."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentfuse_kernels.arguments import Norm
+from latentfuse_kernels.gpu.matmul import load_sum
+from latentfuse_kernels.gpu.target import Target, start_next, wait
+
+
+@triton.jit(do_not_specialize=["T"])
+def _add_norm(
+    delta_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    before_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    T: tl.tensor,
+    before_eps: tl.tensor,
+    before_offset: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    H: tl.constexpr,
+    PARTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    start_next(PDL)
+    columns = tl.arange(0, BLOCK)
+    inside, places = columns < H, tl.program_id(0) * H + columns
+    scale = offset + tl.load(weight_ptr + columns, inside, 0.0).to(tl.float32)
+    if before_ptr is not None:
+        before_scale = before_offset + tl.load(before_ptr + columns, inside, 0.0).to(tl.float32)
+    wait(PDL)
+    x = tl.load(residual_ptr + places, inside, 0.0)
+    if delta_ptr is not None:
+        delta = load_sum(delta_ptr + places, inside, T * H, PARTS)
+        if before_ptr is not None:
+            delta = delta * tl.rsqrt(tl.sum(delta * delta) / H + before_eps) * before_scale
+        x += delta
+        tl.store(residual_ptr + places, x, inside)
+    tl.store(out_ptr + places, x * tl.rsqrt(tl.sum(x * x) / H + eps) * scale, inside)
+
+
+def add_norm(delta: Tensor | None, before: Norm | None, residual: Tensor, norm: Norm, target: Target) -> Tensor:
+    """Adds `delta` [parts, T, H] to `residual` in place, and returns its norm."""
+    rows, hidden = residual.shape
+    out, block = residual.new_empty(rows, hidden, dtype=norm.weight.dtype), triton.next_power_of_2(hidden)
+    _add_norm[(rows,)](
+        delta,
+        residual,
+        out,
+        before and before.weight,
+        norm.weight,
+        rows,
+        (before or norm).eps,
+        (before or norm).offset,
+        norm.eps,
+        norm.offset,
+        H=hidden,
+        PARTS=0 if delta is None else len(delta),
+        BLOCK=block,
+        num_warps=min(max(block // 256, 1), 16),
+        enable_fp_fusion=False,  # or rounding could differ between the builds for different PARTS
+        **target.overlap,
+    )
+    return out

@@ -1,0 +1,56 @@
+"""The card that kernels are built for, and how they overlap on it.
+
+On sm_90 a step's kernels are chained by programmatic dependent launch (PDL): each starts while the one before still
+runs, does what needs no activations, and then waits. A kernel must write nothing before it has waited.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@dataclass(frozen=True)
+class Target:
+    capability: int
+    multiprocessors: int
+    shared_bytes: int  # that one program can have
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Target":
+        card = torch.cuda.get_device_properties(device)
+        if card.major < 8:
+            raise ValueError(f"{card.name} is sm_{card.major}{card.minor}; the kernels need sm_80 or newer")
+        return cls(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+
+    @property
+    def overlap(self) -> dict[str, bool]:
+        """Launch arguments for a kernel that calls `wait`."""
+        return {"PDL": self.capability >= 90, "launch_pdl": self.capability >= 90}
+
+
+@triton.jit
+def start_next(PDL: tl.constexpr) -> None:
+    if PDL:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def wait(PDL: tl.constexpr) -> None:
+    if PDL:
+        gdc_wait()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor, size: tl.tensor) -> None:
+    """Start reading `size` bytes at each pointer into L2 (sm_90). Both are multiples of 16; a size of 0 is skipped."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
+        "=r,l,r",
+        [pointers, size],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )

@@ -1,0 +1,104 @@
+"""Tiny random models, a tokenizer for them, and naive transformers loops to compare with."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from latentfuse import Engine
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SPECIAL = ["<pad>", "<s>", "<|end|>", "<|turn|>"]
+VOCABULARY = 272  # padded past the tokenizer's 260
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content | trim }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": 7},
+    "qwen2": {"num_attention_heads": 6, "hidden_size": 96, "sliding_window": 4, "use_sliding_window": False},
+    "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
+    "gemma3_text": {
+        "head_dim": 32,
+        "sliding_window": 6,
+        "query_pre_attn_scalar": 20,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        },
+    },
+}
+
+
+def config(family="llama", **changes):
+    shape = {"hidden_size": 64, "intermediate_size": 112, "num_hidden_layers": 2, "vocab_size": VOCABULARY}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
+    ids = {"pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}
+    return AutoConfig.for_model(family, **{**shape, **heads, **ids, **FAMILIES.get(family, {}), **changes})
+
+
+def randomise(model, seed=0):
+    """Weights large enough that attention, norms and biases all matter, and that greedy text does not just loop."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if "norm" in name:
+            parameter.data = parameter.data + 0.2 * noise
+        else:
+            parameter.data = noise * (0.1 if "embed" in name else 1.5 * parameter.shape[-1] ** -0.5)
+    return model.eval().requires_grad_(False)
+
+
+def model(family="llama", seed=0, **changes):
+    return randomise(AutoModelForCausalLM.from_config(config(family, **changes), dtype=torch.float32), seed)
+
+
+def tokenizer(template=TEMPLATE):
+    """A token a byte. It adds BOS, as its template does."""
+    pieces = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    core.add_special_tokens(SPECIAL)
+    names = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "<|end|>"}
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **names)
+
+
+def engine(source=None, **options):
+    source = model() if source is None else source
+    return Engine(source, **{"device": DEVICE, "kv_tokens": 4096, "tokenizer": tokenizer(), **options})
+
+
+def ids(count, seed=0):
+    return torch.randint(4, 260, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def vectors(*shape, seed=0):
+    return 0.1 * torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def embed(reference, tokens):
+    return reference.get_input_embeddings()(torch.tensor(tokens, dtype=torch.long, device=reference.device))
+
+
+def forward(reference, inputs):
+    """transformers' logits and final hidden states for ids or vectors, with no cache."""
+    inputs = inputs if isinstance(inputs, torch.Tensor) else embed(reference, inputs)
+    hidden = reference.get_decoder()(inputs_embeds=inputs[None], use_cache=False).last_hidden_state[0]
+    return reference.get_output_embeddings()(hidden), hidden
+
+
+def greedy(reference, prompt, count, stop_ids=(2,)):
+    inputs, tokens = prompt if isinstance(prompt, torch.Tensor) else embed(reference, prompt), []
+    while len(tokens) < count and not (tokens and tokens[-1] in stop_ids):
+        tokens.append(int(forward(reference, inputs)[0][-1].argmax()))
+        inputs = torch.cat([inputs, embed(reference, tokens[-1:])])
+    return tokens
+
+
+def error(actual, expected):
+    """Relative, in the 2-norm. NaN fails any comparison."""
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    assert actual.shape == expected.shape
+    return float((actual - expected).norm() / expected.norm())

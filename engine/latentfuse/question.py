@@ -10,7 +10,9 @@ from typing import Any, Literal
 FinishReason = Literal["stop", "length"]
 
 OPEN_INSTRUCTION = "Work through the problem step by step, then give the final answer inside \\boxed{}."
-CHOICE_INSTRUCTION = "Work through the question step by step, then give the letter of the right option inside \\boxed{}."
+CHOICE_INSTRUCTION = (
+    "Work through the question step by step, then give the letter of the right option inside \\boxed{}."
+)
 
 
 def random_key(*parts: object) -> int:

@@ -1,0 +1,49 @@
+"""The methods. Each is a frozen dataclass of its settings with an async `solve` for one question.
+
+Nothing here imports torch until a method runs, so that settings are checked before a model loads.
+"""
+
+import os
+import sys
+from difflib import get_close_matches
+from pkgutil import resolve_name
+from typing import Any
+
+from latentfuse.methods.controls import Placeholders, RandomLatents
+from latentfuse.methods.cot import CoT
+from latentfuse.methods.ltpo import LTPO, LTPOGroup
+from latentfuse.methods.self_consistency import SelfConsistency
+
+__all__ = ["LTPO", "METHODS", "CoT", "LTPOGroup", "Placeholders", "RandomLatents", "SelfConsistency", "method_class"]
+
+METHODS: dict[str, type] = {
+    "cot": CoT,
+    "self-consistency": SelfConsistency,
+    "ltpo": LTPO,
+    "ltpo-group": LTPOGroup,
+    "placeholders": Placeholders,
+    "random-latents": RandomLatents,
+}
+
+
+def import_object(name: str) -> Any:
+    """The object named `their.module:name`, with the working directory importable."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"cannot import {name!r}: {error}") from error
+
+
+def method_class(name: str) -> type:
+    """A method by its name in METHODS, or as `their.module:Class`."""
+    if name in METHODS:
+        return METHODS[name]
+    if ":" not in name:
+        nearest = "".join(f"did you mean {match}? " for match in get_close_matches(name, METHODS, 1))
+        raise ValueError(f"unknown method {name!r}; {nearest}Choose from {', '.join(METHODS)}, or give module:Class")
+    found = import_object(name)
+    if not isinstance(found, type) or not hasattr(found, "solve"):
+        raise ValueError(f"{name} is not a method: it must be a class with an async solve(question, model)")
+    return found

@@ -1,0 +1,125 @@
+"""Text to ids and back, through the checkpoint's tokenizer and chat template."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+from uuid import uuid4
+
+from jinja2 import TemplateError
+from transformers import AutoTokenizer
+from transformers.utils import cached_file
+
+from latentfuse.question import Question
+
+Message = dict[str, str]  # "role" and "content"
+
+# Stand-ins that pass through a template untouched, and that no user's text holds.
+_TAG = uuid4().hex
+_ESCAPED = re.compile(f"{_TAG}:([0-9a-f]+);")
+
+
+class Chat:
+    CUT = f"{_TAG}|"  # put it in a message to have `pieces` split the ids there
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer  # None for a model that works with ids and vectors alone
+
+    @classmethod
+    def load(cls, model: str, required: bool = True) -> Chat:
+        if not required and not _has_tokenizer(model):
+            return cls(None)
+        return cls(AutoTokenizer.from_pretrained(model, trust_remote_code=False))
+
+    @property
+    def _tokenizer(self) -> Any:
+        if self.tokenizer is None:
+            raise ValueError("text needs a tokenizer and this model has none; pass Engine(tokenizer=...), or use ids")
+        return self.tokenizer
+
+    def encode(self, text: str, at_start: bool = False) -> list[int]:
+        """Raw text, in which special tokens count as such. At a sequence's start it gets exactly one BOS, if any."""
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False)
+        return self._opening + ids if at_start and ids and ids[: len(self._opening)] != self._opening else ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        if self.tokenizer is None:
+            return ""
+        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def turns(self, question: Question, suffix: str = "") -> list[Message]:
+        """The messages that ask `question`, with `suffix` at the end of the user's turn."""
+        system = [{"role": "system", "content": question.system}] if question.system else []
+        return [*system, {"role": "user", "content": question.prompt + suffix}]
+
+    def ask(self, question: Question) -> list[int]:
+        return self.pieces(self.turns(question), question.thinking)[0]
+
+    def render(self, question: Question) -> str:
+        """The text of `ask`."""
+        return self._template(self.turns(question), question.thinking)
+
+    def pieces(self, messages: Sequence[Message], thinking: bool = False) -> list[list[int]]:
+        """The ids of a conversation up to the start of the reply, split at each CUT. Its texts stay text."""
+        escaped = [
+            {**message, "content": self._markers.sub(lambda m: f"{_TAG}:{m[0].encode().hex()};", message["content"])}
+            for message in messages
+        ]
+        pieces = [self._encode_escaped(piece) for piece in self._template(escaped, thinking).split(self.CUT)]
+        if not self._tokenizer.chat_template:  # a template writes its own BOS
+            pieces[0] = self._opening + pieces[0]
+        return pieces
+
+    @cached_property
+    def placeholder(self) -> int:
+        """A special token that the template does not use, to stand for a latent."""
+        tokenizer = self._tokenizer
+        used = {*self.ask(Question("?")), tokenizer.eos_token_id}
+        reserved = [i for i, token in self._special.items() if "reserved" in token]
+        options = [*reserved[:1], tokenizer.pad_token_id, tokenizer.unk_token_id, *self._special]
+        return next((i for i in options if i is not None and i not in used), tokenizer.eos_token_id or 0)
+
+    @cached_property
+    def _special(self) -> dict[int, str]:
+        return {i: token.content for i, token in sorted(self._tokenizer.added_tokens_decoder.items()) if token.special}
+
+    @cached_property
+    def _markers(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, sorted(self._special.values(), key=len, reverse=True))) or "(?!)")
+
+    @cached_property
+    def _opening(self) -> list[int]:
+        """[BOS] if the tokenizer adds one."""
+        bos = [self._tokenizer.bos_token_id]
+        return bos if self._tokenizer.encode("a")[:1] == bos else []
+
+    def _encode_escaped(self, text: str) -> list[int]:
+        ids = []
+        for index, part in enumerate(_ESCAPED.split(text)):
+            literal = index % 2 == 1
+            part = bytes.fromhex(part).decode() if literal else part
+            ids += self._tokenizer.encode(part, add_special_tokens=False, split_special_tokens=literal)
+        return ids
+
+    def _template(self, messages: Sequence[Message], thinking: bool) -> str:
+        if not self._tokenizer.chat_template:
+            return "".join(f"{m['role'].capitalize()}: {m['content']}\n\n" for m in messages) + "Assistant:"
+        try:
+            return self._tokenizer.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=True, enable_thinking=thinking
+            )
+        except TemplateError:
+            if messages[0]["role"] != "system":
+                raise
+            system, user, *rest = messages  # the template has no system role
+            return self._template([{**user, "content": f"{system['content']}\n\n{user['content']}"}, *rest], thinking)
+
+
+def _has_tokenizer(model: str) -> bool:
+    """AutoTokenizer would make an empty tokenizer for a folder that has none."""
+    try:
+        return bool(model) and cached_file(model, "tokenizer_config.json") is not None
+    except OSError:
+        return False

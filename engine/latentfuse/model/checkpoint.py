@@ -1,0 +1,121 @@
+"""A hub id, a folder or a loaded model, made ready for the engine."""
+
+import os
+import platform
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from latentfuse.model.chat import Chat
+from latentfuse.model.decoder import Decoder
+from latentfuse.model.spec import read_spec
+from latentfuse.model.weights import take_weights
+from latentfuse_kernels import Ops, ops_for
+
+DTYPES = {
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "fp16"), torch.float16),
+    **dict.fromkeys(("float32", "fp32"), torch.float32),
+}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    decoder: Decoder
+    ops: Ops
+    chat: Chat
+    stop_ids: frozenset[int]
+
+    @property
+    def device(self) -> torch.device:
+        return self.decoder.weights.embedding.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.decoder.weights.embedding.dtype
+
+    @cached_property
+    def embedding_rms(self) -> float:
+        """The RMS of `embed` over the tokenizer's vocabulary: the unit for sizes that carry across models."""
+        weights = self.decoder.weights
+        table = weights.embedding[: len(self.chat.tokenizer) if self.chat.tokenizer is not None else None]
+        squares = sum(rows.float().square().sum(1).double().sum() for rows in table.split(4096))
+        return weights.embedding_scale * float(squares / table.numel()) ** 0.5
+
+    def embed(self, ids: torch.Tensor) -> torch.Tensor:
+        weights = self.decoder.weights
+        return weights.embedding[ids] * weights.embedding_scale if self.decoder.spec.gemma else weights.embedding[ids]
+
+    def describe(self) -> dict[str, str]:
+        return {
+            "model": self.name,
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "device": str(self.device),
+            "hardware": hardware(self.device),
+            "backend": self.ops.name,
+        }
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{torch.cpu.get_capabilities().get('cpu_name') or platform.machine()}, {torch.get_num_threads()} threads"
+
+
+def load_transformers(name: str, dtype: torch.dtype | str) -> Any:
+    model, report = AutoModelForCausalLM.from_pretrained(
+        name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
+        raise ValueError(f"checkpoint {name} lacks {len(missing)} weights, such as {missing[0]}")
+    return model
+
+
+def load_checkpoint(
+    source: Any, tokenizer: Any, dtype: torch.dtype | str, device: torch.device | str, batch_invariant: bool
+) -> Checkpoint:
+    live = not isinstance(source, str | os.PathLike)
+    if live and not (isinstance(source, torch.nn.Module) and hasattr(source, "config")):
+        raise TypeError(f"model must be a hub id, a folder or a transformers model, not {type(source).__name__}")
+    name = source.name_or_path if live else os.path.expanduser(source)
+    place = choose_device(source.device if live and device == "auto" else device)
+    chosen = None if dtype == "auto" else _dtype(dtype)
+    config = source.config if live else AutoConfig.from_pretrained(name, trust_remote_code=False)
+    spec = read_spec(config, place)  # refuses before any weights are read
+    model = source if live else load_transformers(name, "auto")
+    chosen = chosen or _dtype(model.dtype)
+
+    ops = ops_for(place, batch_invariant)
+    # A caller's model is never cast or moved: another dtype or device gets a copy.
+    share = not live or all((p.dtype, p.device) == (chosen, place) for p in model.get_decoder().parameters())
+    decoder = Decoder(spec, take_weights(model, spec, ops, chosen, place, share))
+
+    chat = Chat(tokenizer) if tokenizer is not None else Chat.load(name, required=False)
+    stop_ids: set[int] = set()
+    for holder in (config, config.get_text_config(), model.generation_config, chat.tokenizer):
+        ids = getattr(holder, "eos_token_id", None)
+        stop_ids.update([ids] if isinstance(ids, int) else ids or ())
+    return Checkpoint(name or type(model).__name__, decoder, ops, chat, frozenset(stop_ids))
+
+
+def choose_device(device: torch.device | str) -> torch.device:
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        place = torch.device(device)
+    except RuntimeError:
+        raise ValueError(f"device {device!r} is unknown; use auto, cpu, cuda or cuda:N") from None
+    if place.type == "cuda" and (place.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device {place} was asked for, but torch sees {torch.cuda.device_count()} CUDA devices")
+    return torch.empty(0, device=place).device  # with its index filled in
+
+
+def _dtype(dtype: torch.dtype | str) -> torch.dtype:
+    name = str(dtype).removeprefix("torch.")
+    if name not in DTYPES:
+        raise ValueError(f"dtype {name!r} is not supported; use auto, bfloat16, float16 or float32")
+    return DTYPES[name]

@@ -1,0 +1,119 @@
+"""The decoder's weights, taken from a transformers model so that both can use one copy."""
+
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+from latentfuse.model.spec import LayerSpec, Spec
+from latentfuse_kernels import Ops
+from latentfuse_kernels.arguments import Attention, Norm
+
+# Joined weights by address, so that a second engine on the same model finds the first one's.
+_joined: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Norm
+    attention: Attention
+    output: Tensor
+    output_norm: Norm | None
+    mlp_norm: Norm
+    gate_up: Tensor
+    down: Tensor
+    down_norm: Norm | None
+
+
+@dataclass(frozen=True)
+class Weights:
+    embedding: Tensor
+    embedding_scale: float
+    layers: tuple[Layer, ...]
+    final_norm: Norm
+    head: Tensor
+
+    @property
+    def step_bytes(self) -> int:
+        """The size of the matrices that every step reads."""
+        matrices = [m for it in self.layers for m in (it.attention.weight, it.output, it.gate_up, it.down)]
+        return sum(matrix.nbytes for matrix in [*matrices, self.head])
+
+
+@torch.no_grad()
+def take_weights(model: Any, spec: Spec, ops: Ops, dtype: torch.dtype, device: torch.device, share: bool) -> Weights:
+    """Lay the model's weights out for the kernels, a matrix at a time.
+
+    With `share`, its parameters become row slices of the result and their old memory is freed. Otherwise it is
+    left as it was.
+    """
+
+    def join(*parameters: nn.Parameter) -> Tensor:
+        sizes = [len(parameter) for parameter in parameters]
+        known = _joined.get(parameters[0].data_ptr())
+        if known is not None and (known.dtype, known.device, len(known)) == (dtype, device, sum(sizes)):
+            addresses = [part.data_ptr() for part in known.split(sizes)]
+            if addresses == [parameter.data_ptr() for parameter in parameters]:
+                return known
+        whole = ops.allocate((sum(sizes), *parameters[0].shape[1:]), dtype, device)
+        for parameter, part in zip(parameters, whole.split(sizes), strict=True):
+            part.copy_(parameter)
+            if share:
+                parameter.data = part
+        _joined[whole.data_ptr()] = whole
+        return whole
+
+    def norm(module: Any) -> Norm:
+        return Norm(join(module.weight), spec.eps, offset=float(spec.gemma))
+
+    def layer(block: Any, layer_spec: LayerSpec) -> Layer:
+        source, mlp = block.self_attn, block.mlp
+        projections = (source.q_proj, source.k_proj, source.v_proj)
+        attention = Attention(
+            weight=join(*(projection.weight for projection in projections)),
+            bias=None if source.q_proj.bias is None else join(*(projection.bias for projection in projections)),
+            q_norm=norm(source.q_norm) if hasattr(source, "q_norm") else None,
+            k_norm=norm(source.k_norm) if hasattr(source, "k_norm") else None,
+            rotation=layer_spec.rotation,
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            head_dim=spec.head_dim,
+            scale=spec.attention_scale,
+            window=layer_spec.window,
+        )
+        return Layer(
+            attention_norm=norm(block.input_layernorm),
+            attention=attention,
+            output=join(source.o_proj.weight),
+            output_norm=norm(block.post_attention_layernorm) if spec.gemma else None,
+            mlp_norm=norm(block.pre_feedforward_layernorm if spec.gemma else block.post_attention_layernorm),
+            gate_up=join(mlp.gate_proj.weight, mlp.up_proj.weight),
+            down=join(mlp.down_proj.weight),
+            down_norm=norm(block.post_feedforward_layernorm) if spec.gemma else None,
+        )
+
+    _require_plain_modules(model)
+    body, head = model.get_decoder(), model.get_output_embeddings().weight
+    embedding = join(body.embed_tokens.weight)
+    return Weights(
+        embedding=embedding,
+        # transformers rounds the scale to the weights' dtype.
+        embedding_scale=float(torch.tensor(spec.hidden**0.5).to(dtype)) if spec.gemma else 1.0,
+        layers=tuple(layer(*pair) for pair in zip(body.layers, spec.layers, strict=True)),
+        final_norm=norm(body.norm),
+        head=embedding if head is body.embed_tokens.weight else join(head),
+    )
+
+
+def _require_plain_modules(model: Any) -> None:
+    """Reading `.weight` of an adapter or a quantised layer would silently give another model."""
+    if model.get_output_embeddings() is None:
+        raise ValueError(f"{type(model).__name__} has no language-model head; load it with AutoModelForCausalLM")
+    for name, module in [*model.get_decoder().named_modules(), ("lm_head", model.get_output_embeddings())]:
+        if name.endswith(("_proj", "lm_head")) and type(module) is not nn.Linear:
+            kind = f"{type(module).__module__}.{type(module).__name__}"
+            raise ValueError(f"{name} is a {kind}, not a plain Linear; merge adapters and use unquantised weights")
+        if any(parameter.is_meta for parameter in module.parameters(recurse=False)):
+            raise ValueError(f"{name} has no weights in memory (meta device); load the model without offloading")

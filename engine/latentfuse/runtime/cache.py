@@ -1,0 +1,85 @@
+"""Who holds which slots of the KV pool. Bookkeeping only: the tensors are the runner's."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from latentfuse_kernels.arguments import Ints
+
+NO_SLOTS: Ints = np.zeros(0, np.int32)
+
+
+@dataclass(eq=False)
+class Residence:
+    """The KV of one context's own rows."""
+
+    slots: Ints = field(default_factory=NO_SLOTS.copy)
+    computed: int = 0  # leading slots whose rows have been put in a step
+    pins: int = 0  # running requests that read it
+
+
+class Cache:
+    """A pool of slots in which any context that no request is reading can be evicted, least recently used first."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._resident: dict[Residence, None] = {}  # in order of last use
+        # Filled by the garbage collector, at any moment and on any thread.
+        self.abandoned: deque[Residence] = deque()
+        self.clear()
+
+    def clear(self) -> None:
+        """Start again from an empty pool, whatever state an interruption left."""
+        for residence in self._resident:
+            residence.slots, residence.computed, residence.pins = NO_SLOTS, 0, 0
+        self._resident.clear()
+        # A stack with the lowest slots on top, so that a lazily committed pool touches few pages.
+        self._stack = np.arange(self.size - 1, -1, -1, dtype=np.int32)
+        self._free = self.size
+
+    @property
+    def free(self) -> int:
+        while self.abandoned:
+            self.evict(self.abandoned.popleft())
+        return self._free
+
+    def has_room(self, count: int) -> bool:
+        """Whether `take(count)` would succeed."""
+        return count <= self.free or count <= self._free + sum(len(r.slots) for r in self._resident if not r.pins)
+
+    def take(self, count: int) -> Ints | None:
+        if not self.has_room(count):
+            return None
+        if count > self._free:
+            for residence in list(self._resident):
+                self.evict(residence)
+                if count <= self._free:
+                    break
+        self._free -= count
+        return self._stack[self._free : self._free + count][::-1].copy()
+
+    def give(self, slots: Ints | list[int]) -> None:
+        self._stack[self._free : self._free + len(slots)] = slots[::-1]
+        self._free += len(slots)
+
+    def pin(self, residence: Residence) -> None:
+        self._resident.pop(residence, None)
+        self._resident[residence] = None
+        residence.pins += 1
+
+    def adopt(self, residence: Residence, slots: Ints) -> None:
+        """Hand computed slots that a request took over to a new context."""
+        self._resident[residence] = None
+        residence.slots, residence.computed = slots, len(slots)
+
+    def evict(self, residence: Residence) -> None:
+        """Free its slots, unless a request is reading them."""
+        if not residence.pins and residence in self._resident:
+            slots, residence.slots, residence.computed = residence.slots, NO_SLOTS, 0
+            del self._resident[residence]
+            self.give(slots)
+
+    def evict_all(self) -> None:
+        for residence in list(self._resident):
+            self.evict(residence)

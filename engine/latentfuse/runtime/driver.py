@@ -1,0 +1,151 @@
+"""Runs coroutines over the scheduler. Not asyncio: batches form deterministically, and it works in a notebook."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+from latentfuse.runtime.requests import Request
+from latentfuse.runtime.scheduler import Scheduler
+from latentfuse.runtime.timeline import Clock
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Suspends a coroutine until a future is done, or until some awaitables have all run side by side."""
+
+    target: Future[Any] | Sequence[Awaitable[Any]]
+
+    def __await__(self) -> Generator[Wait, Any, Any]:
+        return (yield self)
+
+
+@dataclass(eq=False)
+class _Task:
+    coroutine: Coroutine[Any, Any, Any]
+    clock: Clock
+    index: int  # among the jobs, or among its parent's children
+    parent: _Task | None = None
+    request: Request[Any] | None = None
+    children: list[_Task] = field(default_factory=list)
+    results: dict[int, Any] = field(default_factory=dict)
+    closed: bool = False
+
+
+async def _coroutine(awaitable: Awaitable[Any]) -> Any:
+    return await awaitable
+
+
+class Driver:
+    """One blocking call's coroutines. Several drivers, nested or on other threads, can share a scheduler."""
+
+    def __init__(self, scheduler: Scheduler, exclusive: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._scheduler, self._exclusive = scheduler, exclusive
+        self._roots: dict[_Task, None] = {}
+        self._ready: deque[tuple[_Task, Any]] = deque()
+        self._futures: dict[_Task, Future[Any]] = {}
+        self._finished: deque[tuple[int, Any]] = deque()
+
+    def run(
+        self, jobs: Iterator[tuple[Coroutine[Any, Any, Any], Clock]], concurrency: int
+    ) -> Iterator[tuple[int, Any]]:
+        """Yield each job's index and its result or exception, as it finishes."""
+        numbered = enumerate(jobs)
+        try:
+            while True:
+                while len(self._roots) < concurrency and (job := next(numbered, None)):
+                    task = _Task(*job[1], index=job[0])
+                    self._roots[task] = None
+                    self._ready.append((task, None))
+                if not self._roots:
+                    return
+                with self._exclusive():
+                    idle = not self._advance()
+                if idle:
+                    wait(self._futures.values(), return_when=FIRST_COMPLETED)
+                while self._finished:
+                    yield self._finished.popleft()
+        finally:
+            with self._exclusive():
+                for task in list(self._roots):
+                    self._close(task)
+                self._ready.clear()
+
+    def _advance(self) -> bool:
+        """Resume every coroutine that can go on, or else run a step. False if there is nothing to do but wait."""
+        for task in [task for task, future in self._futures.items() if future.done()]:
+            future = self._futures.pop(task)
+            self._ready.append((task, future.exception() or future.result()))
+        if self._ready:
+            while self._ready:
+                self._resume(*self._ready.popleft())
+        elif self._scheduler.busy:
+            self._scheduler.step()
+        else:
+            return False
+        return True
+
+    def _resume(self, task: _Task, value: Any) -> None:
+        if task.closed:
+            return
+        task.request = None
+        task.clock.switch("method")
+        try:
+            awaited = task.coroutine.throw(value) if isinstance(value, Exception) else task.coroutine.send(value)
+        except StopIteration as stop:
+            self._finish(task, stop.value)
+        except Exception as error:
+            self._finish(task, error)
+        else:
+            self._suspend(task, awaited)
+
+    def _suspend(self, task: _Task, awaited: Any) -> None:
+        if isinstance(awaited, Request):
+            task.request, awaited.label = awaited, task.clock.label
+            awaited.on_done = lambda outcome: self._ready.append((task, outcome))
+            self._scheduler.submit(awaited)
+        elif not isinstance(awaited, Wait):
+            self._ready.append((task, TypeError(f"a method can only await its `model`'s calls, not {awaited!r}")))
+        elif isinstance(awaited.target, Future):
+            self._futures[task] = awaited.target
+        else:
+            task.results = {}
+            task.children = [_Task(_coroutine(it), task.clock, index, task) for index, it in enumerate(awaited.target)]
+            self._ready += [(child, None) for child in task.children] or [(task, [])]
+        task.clock.switch(self._phase(task) or "wait")
+
+    def _phase(self, task: _Task) -> str | None:
+        return task.request.phase if task.request else next(filter(None, map(self._phase, task.children)), None)
+
+    def _finish(self, task: _Task, outcome: Any) -> None:
+        self._close(task)
+        parent = task.parent
+        if parent is None:
+            self._finished.append((task.index, outcome))
+            return
+        parent.results[task.index] = outcome
+        if isinstance(outcome, Exception) or len(parent.results) == len(parent.children):
+            children, parent.children = parent.children, []
+            for child in children:
+                self._close(child)
+            results, parent.results = [result for _, result in sorted(parent.results.items())], {}
+            self._ready.append((parent, outcome if isinstance(outcome, Exception) else results))
+        else:
+            task.clock.switch(self._phase(parent) or "wait")
+
+    def _close(self, task: _Task) -> None:
+        task.closed = True
+        for child in task.children:
+            self._close(child)
+        if task.request:
+            self._scheduler.cancel(task.request)
+        task.request, task.children = None, []
+        self._futures.pop(task, None)
+        task.coroutine.close()
+        if task in self._roots:
+            del self._roots[task]
+            task.clock.switch(None)

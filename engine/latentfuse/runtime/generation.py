@@ -1,0 +1,270 @@
+"""The request that continues a context token by token, verifying drafts as it goes."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from latentfuse.model.checkpoint import Checkpoint
+from latentfuse.question import FinishReason, Output
+from latentfuse.runtime.batch import Batch, Sampling
+from latentfuse.runtime.context import Context, Inputs
+from latentfuse.runtime.drafts import Notes, Reader, Tree
+from latentfuse.runtime.requests import Request
+from latentfuse.runtime.step import Step
+
+SLOT_RUN = 16  # slots are taken in runs, so that a sequence's KV stays close together
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """For the first `steps` steps, the next input is a vector instead of the chosen token.
+
+    "hidden" feeds the final hidden state back and emits no token. "soft" feeds the `top_k` likeliest tokens'
+    embeddings, weighted by their probabilities at `temperature`, and emits the chosen token as usual.
+    """
+
+    kind: Literal["hidden", "soft"]
+    steps: int
+    top_k: int = 10
+    temperature: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.kind not in ("hidden", "soft"):
+            raise ValueError(f"feedback kind must be 'hidden' or 'soft', not {self.kind!r}")
+        if self.steps < 0 or self.top_k < 1 or not self.temperature > 0:
+            raise ValueError(f"feedback needs steps >= 0, top_k >= 1 and temperature > 0, not {self}")
+
+
+@dataclass(frozen=True)
+class Decoding:
+    max_new_tokens: int
+    stop_ids: frozenset[int]
+    sampling: Sampling
+    hidden_states: int = 0
+    keep_context: bool = False
+    feedback: Feedback | None = None
+    process: Callable[[list[int], Tensor], None] | None = None  # edits a row of logits, given the tokens so far
+    on_tokens: Callable[[list[int]], None] | None = None
+
+    @property
+    def silent_steps(self) -> int:
+        return self.feedback.steps if self.feedback and self.feedback.kind == "hidden" else 0
+
+
+@dataclass
+class _Ticket:
+    """Its part in a step whose tokens have not been read yet."""
+
+    first_row: int
+    first_output: int
+    tree: Tree
+    slots: list[int]  # of the tree's rows
+    feeds_vector: bool
+    step: Step | None = None
+    hidden: Tensor | None = None
+
+
+class Generate(Request[Output]):
+    """It owns the prompt's last row too, so it gets the first logits however the prompt was computed."""
+
+    phase = "generate"
+
+    def __init__(self, prompt: Context, decoding: Decoding, checkpoint: Checkpoint, notes: Notes) -> None:
+        super().__init__(prompt.cut(len(prompt) - 1))
+        self.prompt, self.decoding, self.notes, self._checkpoint = prompt, decoding, notes, checkpoint
+        self.token_ids: list[int] = []
+        self.draft = Tree()
+        self.reader: Reader | None = None  # the speculator's, once it drafts for this request
+        self._inputs: list[Inputs] = [prompt.last_input()]  # its own rows, one each
+        self._computed = 0  # of them; one more than there are while a token is fed on the device
+        self._spare: list[int] = []
+        self._tickets: deque[_Ticket] = deque()
+        self._hidden: list[Tensor] = []
+        self._steps = 0
+        self.reserve = 1
+
+    @property
+    def draft_room(self) -> int:
+        """How deep a draft for the next step can be. Valid once all steps are read."""
+        settled = self._computed == len(self._inputs) - 1 and not self._unfilled and not self._feeds_vector()
+        return self.decoding.max_new_tokens - len(self.token_ids) - 1 if settled and self.token_ids else 0
+
+    def admit(self, headroom: int) -> bool:
+        self.reserve = len(self._inputs)
+        if not super().admit(headroom):
+            return False
+        most = self.decoding.max_new_tokens + self.decoding.silent_steps
+        self._table = np.concatenate([self._table, np.zeros(most, np.int32)])
+        return True
+
+    def forget(self) -> list[int]:
+        start = len(self.context)
+        slots = self._table[start : start + self._computed].tolist() + self._spare
+        for ticket in self._tickets:
+            slots, ticket.slots = slots + ticket.slots, []
+        self._computed, self._spare = 0, []
+        return slots
+
+    def abandon_steps(self) -> None:
+        """Fall back to what is known on the host, after an interruption."""
+        self._tickets.clear()
+        del self._inputs[1 + self.decoding.silent_steps + len(self.token_ids) :]
+
+    def rows_wanted(self) -> int:
+        return super().rows_wanted() + max(len(self._inputs) - self._computed, 1)
+
+    def _feeds_vector(self) -> bool:
+        return self.decoding.feedback is not None and len(self._inputs) <= self.decoding.feedback.steps
+
+    def _next_slots(self, count: int) -> list[int] | None:
+        missing = count - len(self._spare)
+        if missing > 0:
+            roomy = self.cache.free >= 4 * SLOT_RUN
+            slots = self.cache.take(max(missing, SLOT_RUN) if roomy else missing)
+            if slots is None:
+                return None
+            self._spare += slots.tolist()
+        taken, self._spare = self._spare[:count], self._spare[count:]
+        return taken
+
+    def _schedule_own(self, batch: Batch) -> bool:
+        tree, self.draft = self.draft, Tree()
+        if len(self.token_ids) + len(self._tickets) >= self.decoding.max_new_tokens or not batch.output_room:
+            return True
+        if self._tickets and self.decoding.process:  # it needs the token on the host
+            return True
+        count = min(max(len(self._inputs) - self._computed, 1), batch.room)
+        slots = self._next_slots(count)
+        if slots is None:
+            return False
+        start = len(self.context) + self._computed
+        self._table[start : start + count] = slots
+        if self._computed == len(self._inputs):
+            batch.fed.append((len(batch), self._tickets[-1].first_output))
+        rows = self._inputs[self._computed : self._computed + count] or [[0]]
+        for offset, inputs in _runs(rows):
+            batch.add(inputs, self._table[: start + offset + len(inputs)])
+        self._computed += count
+        if self._computed >= len(self._inputs):
+            self._schedule_outputs(batch, tree)
+        return True
+
+    def _schedule_outputs(self, batch: Batch, tree: Tree) -> None:
+        """The row just added is the tree's root. Each branch below it attends to its own ancestors."""
+        slots = self._next_slots(len(tree)) if 0 < len(tree) < batch.output_room else None
+        if slots is None:
+            tree, slots = Tree(), []
+        ticket = _Ticket(len(batch) - 1, len(batch.outputs), tree, slots, self._feeds_vector())
+        batch.outputs.append(ticket.first_row)
+        trunk = self._table[: len(self.context) + self._computed]
+        for first, last in tree.branches():
+            path = np.array([slots[node] for node in tree.path(last)], np.int32)
+            batch.add(tree.tokens[first : last + 1], np.concatenate([trunk, path]), outputs=last + 1 - first)
+        if self.decoding.sampling.temperature > 0:
+            drawn = len(self.token_ids) + len(self._tickets)
+            for output, depth in enumerate([0, *tree.depths], ticket.first_output):
+                batch.draws.append((output, self.decoding.sampling, drawn + depth))
+        batch.picks = True
+        batch.drafted |= len(tree) > 0
+        self._tickets.append(ticket)
+
+    def launched(self, step: Step | None) -> None:
+        if step is None or not self._tickets or self._tickets[-1].step is not None:
+            return
+        ticket, decoding = self._tickets[-1], self.decoding
+        ticket.step = step
+        if len(self._inputs) <= decoding.silent_steps:
+            self._inputs.append(step.hidden[ticket.first_row : ticket.first_row + 1].to(torch.float32, copy=True))
+            self._tickets.pop()
+            return
+        if len(self._hidden) < decoding.hidden_states:
+            ticket.hidden = step.hidden[ticket.first_row : ticket.first_row + 1 + len(ticket.tree)].clone()
+        if decoding.process:
+            for node in range(-1, len(ticket.tree)):
+                drafted = [ticket.tree.tokens[ancestor] for ancestor in ticket.tree.path(node)]
+                decoding.process(self.token_ids + drafted, step.logits[ticket.first_output + 1 + node])
+        if ticket.feeds_vector:
+            assert decoding.feedback is not None
+            logits = step.logits[ticket.first_output : ticket.first_output + 1]
+            logprobs, ids = self._checkpoint.ops.top_k(logits, min(decoding.feedback.top_k, logits.shape[1]))
+            embeddings = self._checkpoint.embed(ids[0].clamp(min=0)).float()
+            weights = (logprobs[0] / decoding.feedback.temperature).softmax(0)
+            self._inputs.append((weights[:, None] * embeddings).sum(0, keepdim=True))
+
+    def read(self, step: Step) -> tuple[int, Tree, int] | None:
+        """Accept the step's tokens. If it had a part in it, returns its first output, its tree and their count."""
+        if self.done or not self._tickets or self._tickets[0].step is not step:
+            return None
+        ticket, picked = self._tickets.popleft(), step.picks.tokens
+        self._steps += 1
+        node, finish = -1, None
+        while True:
+            token = picked[ticket.first_output + 1 + node]
+            if token < 0:
+                cause = "a NaN among the input vectors, or float16 overflow (use bfloat16)"
+                finish = FloatingPointError(f"logits for new token {len(self.token_ids)} are not finite: {cause}")
+                break
+            self.token_ids.append(token)
+            if not ticket.feeds_vector:
+                self._inputs.append([token])
+            if ticket.hidden is not None and len(self._hidden) < self.decoding.hidden_states:
+                self._hidden.append(ticket.hidden[1 + node])
+            child = ticket.tree.child(node, token)
+            if self._finish_reason() or child is None:
+                break
+            node = child
+            self._table[len(self.context) + self._computed] = ticket.slots[node]
+            self._computed += 1
+        accepted = set(ticket.tree.path(node))
+        self._spare[:0] = [slot for index, slot in enumerate(ticket.slots) if index not in accepted]
+        if finish is None and self.decoding.on_tokens:
+            self.decoding.on_tokens(self.token_ids)
+        if finish is not None:
+            self.finish(finish)
+        elif reason := self._finish_reason():
+            self.finish(self._output(reason))
+        return None if finish else (ticket.first_output, ticket.tree, len(accepted) + 1)
+
+    def _finish_reason(self) -> FinishReason | None:
+        if self.token_ids[-1] in self.decoding.stop_ids:
+            return "stop"
+        return "length" if len(self.token_ids) >= self.decoding.max_new_tokens else None
+
+    def _output(self, reason: FinishReason) -> Output:
+        text = self._checkpoint.chat.decode(self.token_ids[:-1] if reason == "stop" else self.token_ids)
+        hidden = torch.stack(self._hidden).float() if self._hidden else None
+        context = self._hand_over() if self.decoding.keep_context else None
+        return Output(self.token_ids, text, reason, self._steps, hidden, context)
+
+    def _hand_over(self) -> Context:
+        """The prompt and its new rows as a context, which takes over the slots that are computed."""
+        start, context = len(self.context), self.context
+        rows = self._inputs[: 1 + self.decoding.silent_steps + len(self.token_ids)]
+        kept = min(self._computed, len(rows))
+        slots = self._table[start : start + self._computed].copy()
+        self._spare += slots[kept:].tolist()
+        self._computed = 0
+        for offset, inputs in _runs(rows):
+            context = Context(self.cache, inputs, context)
+            if offset < kept:
+                self.cache.adopt(context.residence, slots[offset : min(offset + len(inputs), kept)])
+        return context
+
+
+def _runs(rows: list[Inputs]) -> list[tuple[int, Inputs]]:
+    """Single rows joined into runs of tokens and runs of vectors, each with its offset."""
+    if len(rows) == 1:
+        return [(0, rows[0])]
+    runs: list[tuple[int, Inputs]] = []
+    offset = 0
+    for kind, group in groupby(rows, type):
+        run: list[Any] = list(group)
+        runs.append((offset, [row[0] for row in run] if kind is list else torch.cat(run)))
+        offset += len(run)
+    return runs

@@ -1,0 +1,197 @@
+"""The model as a method sees it: the engine's operations for one question, as awaitables."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from concurrent.futures import Future
+from copy import copy
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from latentfuse.model.checkpoint import Checkpoint
+from latentfuse.question import Output
+from latentfuse.runtime.batch import Sampling
+from latentfuse.runtime.context import Context
+from latentfuse.runtime.drafts import Notes
+from latentfuse.runtime.driver import Wait
+from latentfuse.runtime.generation import Decoding, Feedback, Generate
+from latentfuse.runtime.prompts import Prompt, PromptReader, require_int
+from latentfuse.runtime.requests import Prefill, Request, Score, Scores
+from latentfuse.runtime.scheduler import Scheduler
+from latentfuse.runtime.step import to_device
+from latentfuse.runtime.timeline import Clock
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class Account:
+    """What one question has used."""
+
+    generated_tokens: int = 0
+    contexts: WeakSet[Context] = field(default_factory=WeakSet)
+    streamed: str = ""
+
+
+class Model:
+    """A prompt is raw text, token ids, [n, hidden] vectors or a Context. Several parts are read in order."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        scheduler: Scheduler,
+        notes: Notes,
+        clock: Clock,
+        check_values: bool,
+    ) -> None:
+        self.checkpoint, self.chat, self.ops = checkpoint, checkpoint.chat, checkpoint.ops
+        self.device, self.stop_ids = checkpoint.device, checkpoint.stop_ids
+        self.account = Account()
+        self.notes, self.clock = notes, clock
+        self.on_text: Callable[[str], None] | None = None
+        self._scheduler = scheduler
+        self._reader = PromptReader(checkpoint, scheduler.cache, check_values)
+        self._phase: str | None = None
+
+    def named(self, phase: str) -> Model:
+        """The same model, with its requests' time counted under `phase`."""
+        view = copy(self)
+        view._phase = phase
+        return view
+
+    def embed(self, ids: Sequence[int] | Tensor) -> Tensor:
+        """[n, hidden] in the model's dtype, as transformers' `inputs_embeds`."""
+        return self.checkpoint.embed(self._reader.id_tensor(ids))
+
+    def context(self, *parts: Prompt) -> Context:
+        """A context that is computed when first used, in the same step as the request that uses it."""
+        return self._own(self._reader.context(parts), parts)
+
+    async def prefill(self, *parts: Prompt, hidden_states: bool = False) -> Context:
+        """Compute a context now. Its `hidden_states` cover the positions after a leading Context."""
+        known = len(parts[0]) if parts and isinstance(parts[0], Context) else 0
+        context = self._nonempty(parts)
+        if hidden_states and len(context) == known:
+            raise ValueError("hidden_states=True needs new tokens or vectors after the context")
+        states = await self._submit(
+            Prefill(context, lambda _, states: states, known if hidden_states else len(context))
+        )
+        if hidden_states:
+            context.hidden_states = torch.cat(states).float()
+        return context
+
+    async def keys_and_values(self, context: Context) -> Tensor:
+        """A copy of the context's KV: [layers, 2, kv_heads, positions, head_dim]."""
+        kv = self._scheduler.runner.kv
+        request = Prefill(
+            self.context(context), lambda slots, _: kv[:, :, :, to_device(slots, kv.device)], len(context)
+        )
+        return await self._submit(request)
+
+    async def score(
+        self, context: Prompt, candidates: Tensor, top_k: int = 10, *, logits: bool = False, hidden_states: bool = False
+    ) -> Scores:
+        """Run [G, n, hidden] candidates after the context. It resumes once they are enqueued on the device."""
+        require_int("top_k", top_k, 1, self.checkpoint.decoder.spec.vocabulary)
+        context, candidates = self.context(context), self._reader.vectors(candidates, "candidates", "G, n")
+        self._reader.require_room(len(context), candidates.shape[1], "a candidate's rows")
+        return await self._submit(Score(context, candidates, top_k, logits, hidden_states))
+
+    async def last(self, *parts: Prompt) -> tuple[Tensor, Tensor]:
+        """The logits [vocabulary] and final hidden state [hidden] at a prompt's last position."""
+        context = self._nonempty(parts)
+        row = context.last_input()
+        vector = row if isinstance(row, Tensor) else self.embed(row)
+        scores = await self.score(context.cut(len(context) - 1), vector[None], 1, logits=True, hidden_states=True)
+        assert scores.logits is not None and scores.hidden_states is not None
+        return scores.logits[0, 0], scores.hidden_states[0, 0]
+
+    async def generate(
+        self,
+        *parts: Prompt,
+        max_new_tokens: int,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        key: int = 0,
+        stop_ids: Iterable[int] | None = None,
+        hidden_states: int = 0,
+        keep_context: bool = False,
+        feedback: Feedback | None = None,
+        process: Callable[[list[int], Tensor], None] | None = None,
+        final: bool = False,
+    ) -> Output:
+        """Continue a prompt: greedily, or with draws that depend on `key` and the token's position alone.
+
+        `stop_ids` replaces the checkpoint's. `process(tokens so far, logits)` may edit each row of logits in place.
+        `final` marks the generation that is the method's answer, so that it is streamed.
+        """
+        require_int("max_new_tokens", max_new_tokens, 1)
+        require_int("top_k", top_k, 0)
+        require_int("hidden_states", hidden_states, 0)
+        require_int("key", key, 0, 2**63 - 1)
+        if not 0 <= temperature < math.inf:
+            raise ValueError(f"temperature must be 0 (greedy) or a positive number, not {temperature}")
+        if not 0 < top_p <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1, not {top_p}")
+        prompt = self._nonempty(parts)
+        stops = self.stop_ids if stop_ids is None else frozenset(map(int, stop_ids))
+        # Below this, dividing by the temperature overflows; the draw would be the argmax anyway.
+        temperature = temperature if temperature > 1e-12 else 0.0
+        sampling = Sampling(temperature, top_p, min(top_k, self.checkpoint.decoder.spec.vocabulary), key)
+
+        def stream(ids: list[int]) -> None:
+            self.show(self.chat.decode([token for token in ids if token not in stops]))
+
+        on_tokens = stream if final and self.on_text else None
+        decoding = Decoding(max_new_tokens, stops, sampling, hidden_states, keep_context, feedback, process, on_tokens)
+        self._reader.require_room(len(prompt), max_new_tokens + decoding.silent_steps, "max_new_tokens")
+        output = await self._submit(Generate(prompt, decoding, self.checkpoint, self.notes))
+        self.account.generated_tokens += len(output.token_ids)
+        if keep_context:
+            self._own(output.context, [prompt.cut(len(prompt) - 1)])
+        return output
+
+    async def gather(self, awaitables: Iterable[Awaitable[Result]]) -> list[Result]:
+        """Run them side by side, in the same steps. The first exception cancels the rest."""
+        return await Wait(list(awaitables))
+
+    async def wait(self, future: Future[Result]) -> Result:
+        """The result of work on another thread or process, while the engine serves other questions."""
+        return await Wait(future)
+
+    def show(self, text: str, complete: bool = False) -> None:
+        """Stream what `text`, the answer so far, adds to what has been shown."""
+        text = text if complete else text.rstrip("\ufffd")  # half a character
+        if self.on_text and len(text) > len(self.account.streamed):
+            self.on_text(text[len(self.account.streamed) :])
+            self.account.streamed = text
+
+    def free_contexts(self) -> None:
+        """Drop the KV of the contexts that it made. They stay valid."""
+        for context in self.account.contexts:
+            context.cache.evict(context.residence)
+
+    def _own(self, context: Context, parts: Sequence[Prompt]) -> Context:
+        """Note the contexts that stand after a leading Context among `parts` as this question's."""
+        known = len(parts[0]) if parts and isinstance(parts[0], Context) else 0
+        node: Context | None = context
+        while node is not None and node.start >= known:
+            self.account.contexts.add(node)
+            node = node.parent
+        return context
+
+    def _nonempty(self, parts: Sequence[Prompt]) -> Context:
+        context = self.context(*parts)
+        if not len(context):
+            raise ValueError("the prompt is empty; give it at least one token or vector")
+        return context
+
+    def _submit(self, request: Request[Any]) -> Request[Any]:
+        request.phase = self._phase or request.phase
+        return request

@@ -1,0 +1,154 @@
+"""Continuous batching: which requests run in each step, and which give way when the pool is full."""
+
+from collections import deque
+from typing import Any
+
+import torch
+
+from latentfuse.runtime.batch import Batch
+from latentfuse.runtime.cache import Cache
+from latentfuse.runtime.generation import SLOT_RUN, Generate
+from latentfuse.runtime.requests import Request
+from latentfuse.runtime.runner import Runner
+from latentfuse.runtime.speculation import Speculator
+from latentfuse.runtime.step import Step
+from latentfuse.runtime.timeline import Timeline
+
+MAX_OUTPUTS = 512  # bounds a step's logits
+
+
+class Scheduler:
+    """First come, first served. The oldest request always makes progress: younger ones are preempted for it."""
+
+    def __init__(self, runner: Runner, cache: Cache, speculator: Speculator | None, timeline: Timeline) -> None:
+        self.runner, self.cache, self.speculator, self.timeline = runner, cache, speculator, timeline
+        self.max_rows = runner.ops.step_rows
+        # A GPU's tokens are read one step late, while the next step runs on the tokens that it fed itself.
+        self.read_late = runner.device.type == "cuda"
+        self.waiting: deque[Request[Any]] = deque()
+        self.running: list[Request[Any]] = []
+        self._unread: tuple[Step, list[Generate]] | None = None
+        self._crowded = False  # a request was preempted: admit no more until one finishes
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self.running or self._unread)
+
+    def submit(self, request: Request[Any]) -> None:
+        self.waiting.append(request)
+
+    def cancel(self, request: Request[Any]) -> None:
+        request.on_done, request.done = None, True
+        self._retire()
+
+    @torch.no_grad()
+    def step(self) -> None:
+        try:
+            self._step()
+        except BaseException:
+            self._recover()
+            raise
+
+    def _step(self) -> None:
+        self._admit()
+        speculator = self.speculator
+        drafting = speculator is not None and speculator.awake(self.running)
+        if speculator and drafting:
+            self._read()
+            speculator.draft(self.running)
+        batch = Batch(self.max_rows, MAX_OUTPUTS)
+        members = self._schedule(batch)
+
+        step = None
+        if len(batch):
+            with self.timeline.step(members) as record:
+                step = self.runner.run(batch, self._unread[0] if self._unread else None)
+                record(step)
+        for request, _ in members:
+            self._guard(request, request.launched, step)
+        if step and batch.picks:
+            step.pick(batch.draws, speculator.alternatives if speculator and drafting else 1)
+        self._read()
+        if step and batch.picks:
+            self._unread = step, [request for request, _ in members if isinstance(request, Generate)]
+        if speculator and drafting:
+            speculator.study(self.running, step)
+        if not self.read_late or batch.drafted:  # drafts decide the next positions
+            self._read()
+        self._retire()
+
+    def _admit(self) -> None:
+        rows = sum(request.rows_wanted() for request in self.running) if self.waiting else 0
+        while self.waiting and rows < self.max_rows and len(self.running) < MAX_OUTPUTS:
+            request = self.waiting[0]
+            if self.running:
+                if self._crowded or not request.admit(headroom=SLOT_RUN * len(self.running)):
+                    return
+            else:
+                self._read()  # a preempted request may still be owed a token
+                if request.done:
+                    continue
+                if not request.admit(headroom=0):
+                    self.cache.evict_all()  # its own ancestors can hold more rows than it uses
+                    assert request.admit(headroom=0), "requests are checked against the pool's size when made"
+                self._crowded = False
+            self.running.append(self.waiting.popleft())
+            rows += request.rows_wanted()
+
+    def _schedule(self, batch: Batch) -> list[tuple[Request[Any], int]]:
+        """Fill the batch. Returns the requests that have a part in it, each with its count of rows."""
+        members = []
+        for request in self.running:  # preemption shortens the list from its end
+            before = len(batch)
+            while not request.schedule(batch):
+                if self.running[-1] is request and len(batch):
+                    break  # it tries again in the next step, with nothing lost
+                self._preempt()
+                if request is self.waiting[0]:
+                    return members
+            members.append((request, len(batch) - before))
+        return members
+
+    def _preempt(self) -> None:
+        victim = self.running.pop()
+        victim.release()
+        self.waiting.appendleft(victim)
+        self._crowded = True
+        if not self.running:
+            self.cache.evict_all()
+
+    def _read(self) -> None:
+        if self._unread is None:
+            return
+        (step, requests), self._unread = self._unread, None
+        parts = [(request, self._guard(request, request.read, step)) for request in requests]
+        if self.speculator:
+            self.speculator.observe(step, [(request, *part) for request, part in parts if part])
+        self._retire()
+
+    def _retire(self) -> None:
+        if any(request.done for request in self.waiting):
+            self.waiting = deque(request for request in self.waiting if not request.done)
+        for request in [request for request in self.running if request.done]:
+            self.running.remove(request)
+            request.release()
+            self._crowded = False
+
+    def _recover(self) -> None:
+        """A step broke off, so any KV may be unwritten. Every context keeps its inputs: drop it all."""
+        self._unread = None
+        self.waiting = deque(r for r in dict.fromkeys([*self.running, *self.waiting]) if not r.done)
+        self.running = []
+        for request in self.waiting:
+            request.forget()
+            if isinstance(request, Generate):
+                request.abandon_steps()
+        self.cache.clear()
+
+    @staticmethod
+    def _guard(request: Request[Any], action: Any, step: Step | None) -> Any:
+        """A caller's hook that raises fails its own request alone."""
+        try:
+            return None if request.done else action(step)
+        except Exception as error:
+            request.finish(error)

@@ -1,0 +1,39 @@
+"""Pays a GPU's one-off costs ahead of the work that is timed."""
+
+import time
+
+import torch
+
+from latentfuse.runtime.batch import Batch, Sampling
+from latentfuse.runtime.runner import Runner
+from latentfuse.runtime.scheduler import Scheduler
+from latentfuse_kernels.arguments import Ints
+
+
+@torch.no_grad()
+def warm_up(scheduler: Scheduler) -> dict[str, float]:
+    """Returns the seconds spent compiling, and capturing."""
+    began = time.perf_counter()
+    with scheduler.runner.ops.compiling() as compilations:
+        if (slot := scheduler.cache.take(1)) is not None:
+            try:
+                _run_everything(scheduler.runner, slot)
+            finally:
+                scheduler.cache.give(slot)
+    return {"compile": sum(compilations), "capture": time.perf_counter() - began - sum(compilations)}
+
+
+def _run_everything(runner: Runner, slot: Ints) -> None:
+    """A step of each captured size, one above them, and each small op."""
+    ops, sizes = runner.ops, {1}
+    if runner.device.type == "cuda":
+        sizes = {ops.bucket(rows, rows)[0] for rows in range(1, ops.graph_rows + 2)} | {ops.step_rows // 2}
+    for rows in sorted(sizes, reverse=True):  # the largest first, so that the others fit in its memory
+        batch = Batch(rows, rows)
+        for row in range(rows):  # the rows are equal, so it does not matter which of them writes the slot last
+            batch.add([0], slot, outputs=int(row < 2))
+        step = runner.run(batch)
+        step.pick([(0, Sampling(temperature=1.0), 0)], 1)
+        step.ended.wait()
+    latents = torch.zeros(1, runner.decoder.spec.hidden, device=runner.device)
+    ops.update(ops.perturb(latents, 1.0, 0, 0, 1)[0], latents[0, :1], 0, 0)

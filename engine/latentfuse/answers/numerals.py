@@ -14,11 +14,12 @@ _WORDS = r"(?!pi\b)[^\W\d]{2,}(?:[ /][^\W\d]+)*"
 _UNIT = re.compile(rf"(?:\\?%|°|\^\{{?\\circ\}}?)?\s*(?:{_WORDS}|\\(?:text|mbox)\s*\{{[^{{}}\d]*\}}(?:\^\d)?)?")
 _ANY_UNIT = re.compile(r"(?!pi\b)[^\W\d]|°|\^\s*\{?\\circ|\\(?:text|mathrm|mbox|rm|mu|Omega|AA|%)")
 _STYLE = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:rm|bf|it)|mbox)\s*\{([^{}]*)\}")
+_PLAIN_FORMS = {0x2212: "-"} | {0xFEE0 + code: chr(code) for code in range(0x21, 0x7F)}  # and full-width ASCII
 
 
 def tidy(text: str) -> str:
     """The same text with one kind of minus sign, thousands separator and space."""
-    text = re.sub(r"\{,\}|,\\!\s*", ",", text.replace("\u2212", "-"))
+    text = re.sub(r"\{,\}|,\\!\s*", ",", text.translate(_PLAIN_FORMS))
     text = re.sub(r"(?<!\\)\\[,;: ]|[~\u00a0\u2009\u202f]", " ", text)
     return re.sub(r"(?<=\d) (?=\d{3}(?!\d))", ",", text).strip()
 

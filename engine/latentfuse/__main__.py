@@ -1,0 +1,5 @@
+import sys
+
+from latentfuse.cli import main
+
+sys.exit(main())

@@ -1,0 +1,173 @@
+"""The `latentfuse` command. Each command imports what it needs, so that help and errors come at once."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+
+from latentfuse.evaluation.settings import (
+    DataSettings,
+    EngineSettings,
+    InputError,
+    PromptSettings,
+    RunSettings,
+    suggestion,
+)
+from latentfuse.methods import METHODS
+from latentfuse.options import Parser, build_methods, setting_fields, settings_from
+from latentfuse.question import Question
+
+_RESUME = "Finished answers are stored, and the same command resumes."
+
+
+def run(arguments: Namespace) -> int:
+    """Compare methods on a set of questions. The same command again resumes."""
+    from latentfuse.evaluation.report import Report
+    from latentfuse.evaluation.run import Run
+
+    plan = Run(
+        build_methods(arguments.method, arguments.set),
+        settings_from(arguments, DataSettings),
+        settings_from(arguments, PromptSettings),
+        settings_from(arguments, EngineSettings),
+        settings_from(arguments, RunSettings),
+    )
+    if plan.settings.dry_run:
+        plan.preview()
+        return 0
+    try:
+        failures = plan.complete()
+    except (KeyboardInterrupt, OSError) as error:
+        if any(job.folder.samples.exists() for job in plan.jobs):
+            error.add_note(_RESUME)
+        raise
+    Report([plan.directory]).show()
+    print(f"\nFor charts and each question's answers: latentfuse report {shlex.quote(str(plan.directory))}")
+    if failures:
+        print(f"{failures:,} failed; each method's errors.jsonl says why. {_RESUME}", file=sys.stderr)
+    return int(failures > 0)
+
+
+def solve(arguments: Namespace) -> int:
+    """Answer one question, printing the answer as it is written."""
+    text = arguments.question
+    if text is None and len(arguments.set) > 1:  # --set takes every word after it
+        text = None if re.fullmatch(r"[\w.:-]+=\S*", arguments.set[-1]) else arguments.set.pop()
+    text = sys.stdin.read() if text == "-" else text or ""
+    if not text.strip():
+        raise InputError('the question is empty; write, for example, latentfuse solve "What is 6 times 7?"')
+    method, *others = build_methods(arguments.method, arguments.set).values()
+    if others:
+        raise InputError(
+            f"--method is {arguments.method}, but solve takes one method; `latentfuse run` compares several"
+        )
+    question = Question(text.strip(), **asdict(settings_from(arguments, PromptSettings)))
+    settings = settings_from(arguments, EngineSettings)
+
+    from latentfuse import Engine
+
+    engine = Engine(**asdict(settings))
+    engine.warm_up()
+    [(_, solution)] = engine.stream([question], method, on_text=lambda _, piece: print(piece, end="", flush=True))
+    if isinstance(solution, Exception):
+        raise solution
+    print(flush=True)
+    cut = ", cut off by --max-new-tokens" if solution.finish_reason == "length" else ""
+    print(f"{len(solution.token_ids)} tokens in {solution.seconds:.2f} s{cut}", file=sys.stderr)
+    return 0
+
+
+def report(arguments: Namespace) -> int:
+    """Print the tables of stored runs, and write them with charts and answers as one HTML page."""
+    from latentfuse.evaluation.page import write_page
+    from latentfuse.evaluation.report import Report
+
+    comparison = Report(arguments.folders)
+    comparison.show()
+    page = arguments.html or arguments.folders[0] / "report.html"
+    write_page(comparison, page)
+    print(f"\nWrote {page}")
+    return 0
+
+
+def grade(arguments: Namespace) -> int:
+    """Grade a stored run again, with no model."""
+    from latentfuse.evaluation.recording import grade_again
+    from latentfuse.evaluation.report import Report
+
+    print(f"{grade_again(arguments.folder):,} of the grades changed.")
+    Report([arguments.folder]).show()
+    return 0
+
+
+def methods(_: Namespace) -> int:
+    """List the methods, and the settings that --set takes."""
+    for name, method in METHODS.items():
+        print(name)
+        for key, field in setting_fields(method).items():
+            print(f"  {f'{key}={getattr(method(), key)}':26} {field.metadata.get('help', '')}")
+    return 0
+
+
+def _parsers() -> tuple[Parser, dict[str, Parser]]:
+    top = Parser(prog="latentfuse", description="A fast engine for latent test-time scaling.")
+    top.add_argument("--version", action="version", version=version("latentfuse"))
+    commands = top.add_subparsers(title="commands", metavar="COMMAND")
+
+    def add(command: Callable[[Namespace], int]) -> Parser:
+        parser = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
+        parser.set_defaults(command=command)
+        return parser
+
+    for command, default, groups in (
+        (run, "cot,ltpo", (RunSettings, DataSettings, PromptSettings, EngineSettings)),
+        (solve, "ltpo", (PromptSettings, EngineSettings)),
+    ):
+        parser = add(command)
+        parser.usage = "%(prog)s [options]" + (" question" if command is solve else "")
+        names = f"{', '.join(METHODS)}, or your.module:Class (default: {default})"
+        parser.add_argument("--method", default=default, metavar="NAME,..." if command is run else "NAME", help=names)
+        parser.add_argument(
+            "--set",
+            action="extend",
+            nargs="+",
+            default=[],
+            metavar="KEY=VALUE",
+            help="a method's setting, such as steps=20 or ltpo.steps=20; `latentfuse methods` lists them",
+        )
+        parser.add_argument("--config", metavar="FILE", help="options from a TOML or JSON file")
+        for group in groups:
+            parser.add_settings(group)
+    commands.choices["solve"].add_argument(
+        "question", nargs="?", help="the question, or - to read it from standard input"
+    )
+    parser = add(report)
+    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="one run, or several to compare")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="the page (default: report.html in the first DIR)")
+    add(grade).add_argument("folder", type=Path, metavar="DIR")
+    add(methods)
+    return top, commands.choices
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    top, commands = _parsers()
+    try:
+        if not words or words[0].startswith("-"):
+            top.parse(words or ["--help"])
+        if words[0] not in commands:
+            raise InputError(f"unknown command {words[0]!r}; {suggestion(words[0], commands)}")
+        arguments = commands[words[0]].parse(words[1:])
+        return arguments.command(arguments)
+    except KeyboardInterrupt as error:
+        print("\nInterrupted.", *getattr(error, "__notes__", ()), file=sys.stderr)
+        return 130
+    except (ValueError, OSError) as error:
+        print(f"latentfuse: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        return 2 if isinstance(error, ValueError) else 1

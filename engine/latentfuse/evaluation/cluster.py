@@ -1,0 +1,112 @@
+"""Several workers on Ray, behind a single worker's interface."""
+
+from __future__ import annotations
+
+import logging
+import os
+import secrets
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+from unittest import mock
+
+from latentfuse.evaluation.recording import Outcome
+from latentfuse.evaluation.settings import EngineSettings, InputError, RunSettings
+from latentfuse.evaluation.worker import Wave, Worker
+
+logger = logging.getLogger("latentfuse")
+
+
+def check_cluster(engine: EngineSettings) -> None:
+    if find_spec("ray") is None:
+        raise InputError("--workers and --ray-address need Ray; install the extra with: pip install '.[ray]'")
+    if engine.device not in ("auto", "cpu", "cuda"):
+        raise InputError(f"--device is {engine.device}, but Ray gives each worker its own GPU; use auto, cpu or cuda")
+
+
+@contextmanager
+def connected(address: str | None, cpus: int) -> Iterator[None]:
+    """Joins a cluster, or starts a private one: on loopback, behind a token, and in touch with no other host."""
+    private = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}  # the first means loopback anywhere
+    private["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    with mock.patch.dict(os.environ, {"RAY_USAGE_STATS_ENABLED": "0"} | ({} if address else private)):
+        import ray
+
+        try:
+            if address:
+                ray.init(address, logging_level=logging.ERROR)
+            else:
+                # Ray's API server, which we do not need, queries cloud metadata addresses even with statistics off.
+                with mock.patch("ray._private.node.Node.start_api_server"):
+                    ray.init("local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)
+            yield
+        finally:
+            ray.shutdown()
+
+
+class Cluster:
+    def __init__(self, engine: EngineSettings, run: RunSettings) -> None:
+        import ray
+
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        gpus = int(sum(node.get("GPU", 0) for node in nodes))
+        on_gpu = engine.device == "cuda" or (engine.device == "auto" and gpus > 0)
+        if on_gpu and gpus < run.workers:
+            raise InputError(f"--workers is {run.workers}, and each needs a GPU, but the cluster has {gpus}")
+        cores = [int(node.get("CPU", 0)) for node in nodes]
+        shares = [share for share in range(1, max(cores) + 1) if sum(n // share for n in cores) >= run.workers]
+        if not shares:
+            raise InputError(f"--workers is {run.workers}, and each needs a core, but the cluster has {sum(cores)}")
+        # Ray also sets a worker's thread count to its cores.
+        actor = ray.remote(num_cpus=1 if on_gpu else shares[-1], num_gpus=int(on_gpu))(Worker)
+        self.actors: list[Any] = [actor.remote(engine) for _ in range(run.workers)]
+        try:
+            self.descriptions = ray.get([actor.describe.remote() for actor in self.actors])
+        except ray.exceptions.RayActorError as error:
+            raise InputError(f"a worker could not start: {error}") from None
+
+    def describe(self) -> dict[str, Any]:
+        first = self.descriptions[0]
+        kinds = sorted({description["hardware"]["hardware"] for description in self.descriptions})
+        return first | {"hardware": first["hardware"] | {"hardware": "; ".join(kinds)}}
+
+    def begin(self, *arguments: Any) -> None:
+        self._tell_all("begin", *arguments)
+
+    def solve(self, wave: Wave) -> Generator[tuple[int, Outcome], None, None]:
+        """Deals the questions out in turn. Those that a dead worker held are dealt again to the others."""
+        import ray
+
+        waiting = dict(wave)
+        while waiting:
+            hands = [list(waiting.items())[seat :: len(self.actors)] for seat in range(len(self.actors))]
+            dealt = zip(self.actors, hands, strict=True)
+            streams: dict[Any, Any] = {actor.solve.remote(hand): actor for actor, hand in dealt if hand}
+            while streams:
+                ready: list[Any] = ray.wait(list(streams), timeout=1)[0]  # wakes now and then for Ctrl-C
+                for stream in ready:
+                    try:
+                        index, outcome = ray.get(next(stream))
+                    except StopIteration:
+                        del streams[stream]
+                    except ray.exceptions.RayError as error:
+                        self._drop(streams.pop(stream), error)
+                    else:
+                        del waiting[index]
+                        yield index, outcome
+
+    def _tell_all(self, name: str, *arguments: Any) -> None:
+        import ray
+
+        for actor, call in [(actor, getattr(actor, name).remote(*arguments)) for actor in self.actors]:
+            try:
+                ray.get(call)
+            except ray.exceptions.RayError as error:
+                self._drop(actor, error)
+
+    def _drop(self, actor: Any, error: Exception) -> None:
+        self.actors.remove(actor)
+        if not self.actors:
+            raise ChildProcessError(f"the last worker was lost: {error}")
+        logger.warning("A worker was lost (%s); the other %d take over.", type(error).__name__, len(self.actors))

@@ -1,0 +1,132 @@
+"""The run folder. Records are appended a line at a time; every other write replaces a whole file at once."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from latentfuse.evaluation.settings import InputError
+
+FORMAT_VERSION = 1
+
+
+@contextmanager
+def locked(directory: Path) -> Iterator[None]:
+    """Keeps a second process out. The system drops the lock when its holder dies, however it dies."""
+    directory.mkdir(parents=True, exist_ok=True)
+    with open(directory / ".lock", "a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another process is using {directory}; wait for it, or use another folder") from None
+        yield
+
+
+def replace_file(path: Path, pieces: Iterable[str]) -> None:
+    """The old content stays until all of the new is on disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with open(partial, "w", encoding="utf-8") as file:
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def json_line(record: dict[str, Any]) -> str:
+    return json.dumps(record) + "\n"  # ASCII, so that no reader finds a line break inside
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """The files of one method under one seed."""
+
+    path: Path
+
+    @property
+    def samples(self) -> Path:
+        return self.path / "samples.jsonl"
+
+    @property
+    def errors(self) -> Path:
+        return self.path / "errors.jsonl"
+
+    def results(self) -> dict[str, Any]:
+        file = self.path / "results.json"
+        try:
+            results = json.loads(file.read_bytes())
+            version = int(results["format_version"])
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{file} is missing or damaged ({error!r}); restore it, or use another folder") from None
+        if version > FORMAT_VERSION:
+            raise InputError(f"{file} has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade")
+        return results
+
+    def write_results(self, results: dict[str, Any]) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        text = json.dumps({"format_version": FORMAT_VERSION} | results, indent=2)
+        replace_file(self.path / "results.json", [text, "\n"])
+
+    def _lines(self) -> Iterator[tuple[int, bytes, dict[str, Any]]]:
+        """Each record after its offset and its line. A last line that a kill cut short is none."""
+        if not self.samples.exists():
+            return
+        with open(self.samples, "rb") as file:
+            offset = 0
+            for number, line in enumerate(file, 1):
+                if line.endswith(b"\n") and line.strip():
+                    try:
+                        record = json.loads(line)
+                        int(record["index"])
+                    except (ValueError, KeyError, TypeError):
+                        raise InputError(
+                            f"{self.samples}, line {number} is not a record; delete that line, and it will run again"
+                        ) from None
+                    yield offset, line, record
+                offset += len(line)
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        return (record for _, _, record in self._lines())
+
+    @contextmanager
+    def appending(self) -> Iterator[IO[bytes]]:
+        """The samples, open after the last whole record."""
+        end = max((offset + len(line) for offset, line, _ in self._lines()), default=0)
+        with open(self.samples, "ab") as file:
+            file.truncate(end)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+
+    def sort(self) -> None:
+        """Puts the records in the questions' order, so that a finished run does not show how it was scheduled."""
+        places = [(record["index"], offset, len(line)) for offset, line, record in self._lines()]
+        if places != sorted(places):
+            with open(self.samples, "rb") as file:
+                lines = (os.pread(file.fileno(), size, offset).decode() for _, offset, size in sorted(places))
+                replace_file(self.samples, lines)
+
+
+def method_folder(directory: Path, method: str, repeat_seed: int | None = None) -> RunFolder:
+    path = directory / method.replace(":", ".")
+    return RunFolder(path if repeat_seed is None else path / f"seed-{repeat_seed}")
+
+
+def stored_methods(directory: Path) -> list[list[RunFolder]]:
+    """For each method in a run's folder, its seeds' folders. A method's own folder will do too."""
+    own = directory / "results.json"
+    found = [own] if own.exists() else sorted(directory.glob("*/results.json"))
+    if not found:
+        raise InputError(f"{directory} holds no run; give the folder that `latentfuse run` wrote")
+    return [
+        [RunFolder(file.parent) for file in (first, *sorted(first.parent.glob("seed-*/results.json")))]
+        for first in found
+    ]

@@ -1,0 +1,85 @@
+"""Grades and writes each answer as it arrives, on a thread of its own, so that the engine never waits."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from latentfuse.evaluation.folder import RunFolder, json_line, locked, replace_file, stored_methods
+from latentfuse.evaluation.grading import grade
+from latentfuse.evaluation.layouts import Problem
+from latentfuse.evaluation.summary import write_summary
+
+Outcome = dict[str, Any]  # a record's fields from `response` on; or `error` and `traceback`
+
+
+def graded(problem: Problem, outcome: Outcome) -> dict[str, Any]:
+    return vars(grade(problem, outcome["response"], outcome["finish_reason"]))
+
+
+def record_all(
+    folder: RunFolder,
+    problems: Sequence[Problem],
+    outcomes: Iterable[tuple[int, Outcome]],
+    on_record: Callable[[dict[str, Any]], None],
+) -> int:
+    """Failures go to errors.jsonl, so that the next attempt runs them again. Returns their number."""
+    writes: deque[Future[None]] = deque()
+    broken = False
+
+    def write(index: int, outcome: Outcome) -> None:
+        nonlocal broken
+        if broken:  # nothing may follow half a line
+            return
+        broken, problem = True, problems[index]
+        record = {"id": problem.id, "index": index, "question": problem.text}
+        if "error" in outcome:
+            record |= outcome
+            with open(folder.errors, "a", encoding="utf-8") as errors:
+                errors.write(json_line(record))
+        else:
+            record |= {"choices": problem.choices, "gold": problem.gold, "tolerance": problem.tolerance}
+            record |= graded(problem, outcome) | outcome
+            samples.write(json_line(record).encode())
+            samples.flush()
+        broken = False
+        on_record(record)
+
+    # Leaving the pool waits for it, so Ctrl-C keeps the answers that are still being graded.
+    with folder.appending() as samples, ThreadPoolExecutor(1, "latentfuse-record") as pool:
+        last, failures = time.perf_counter(), 0
+        for index, outcome in outcomes:
+            failures += "error" in outcome
+            # `elapsed` adds up to the run's wall time, over any number of attempts.
+            last, previous = time.perf_counter(), last
+            writes.append(pool.submit(write, index, outcome | {"elapsed": round(last - previous, 6)}))
+            while writes and writes[0].done():
+                writes.popleft().result()
+    for pending in writes:
+        pending.result()
+    return failures
+
+
+def grade_again(directory: Path) -> int:
+    """Grades a stored run's responses with this release's grader. Returns how many grades changed."""
+    changed = 0
+
+    def line(record: dict[str, Any]) -> str:
+        nonlocal changed
+        problem = Problem(record["id"], record["question"], record["gold"], record["choices"], record["tolerance"])
+        new = record | graded(problem, record)
+        changed += any(new[name] != record[name] for name in ("answer", "correct", "status"))
+        return json_line(new)
+
+    folders = [folder for seeds in stored_methods(directory) for folder in seeds]
+    root = folders[0].path.parent  # where `run` holds its lock
+    with locked(root.parent if (root / "results.json").exists() else root):
+        for folder in folders:
+            folder.results()  # refuses a newer format before anything is rewritten
+            replace_file(folder.samples, map(line, folder.records()))
+            write_summary(folder)
+    return changed

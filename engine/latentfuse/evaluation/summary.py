@@ -1,0 +1,129 @@
+"""Reduces a method's records to its figures. Reads a record at a time, and keeps a few numbers of each."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from math import isfinite
+from statistics import fmean, quantiles, stdev
+from typing import Any
+
+from latentfuse.evaluation.folder import RunFolder
+from latentfuse.evaluation.intervals import paired, wilson
+
+
+def question_key(record: dict[str, Any]) -> int:
+    """Equal for the same question in two runs, within one process."""
+    return hash((record["id"], record["question"], *record["choices"]))
+
+
+class Tally:
+    """One method, over one seed or several."""
+
+    def __init__(self, folders: Sequence[RunFolder], label: str = "") -> None:
+        self.folders = folders
+        self.runs = [folder.results() for folder in folders]
+        self.results = self.runs[0]
+        self.label = label or self.results["method"]
+        self.seconds: list[float] = []
+        self.totals: defaultdict[str, float] = defaultdict(float)
+        self.phases: defaultdict[str, float] = defaultdict(float)
+        self.statuses: Counter[str] = Counter()
+        self.seed_accuracies: list[float] = []  # of the seeds that are complete
+        self.cycles: defaultdict[int, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        self._reward_rises: defaultdict[int, float] = defaultdict(float)
+        self._rewarded = 0
+        verdicts: defaultdict[int, list[bool]] = defaultdict(list)
+        for folder, results in zip(folders, self.runs, strict=True):
+            before, graded = len(self.seconds), []
+            for record in folder.records():
+                self._add(record)
+                if record["correct"] is not None:
+                    graded.append(record["correct"])
+                    verdicts[question_key(record)].append(record["correct"])
+            if graded and len(self.seconds) - before == results["question_count"]:
+                self.seed_accuracies.append(fmean(graded))
+        # Seeds of one question are not independent, so the question is the unit: its score is its share of right seeds.
+        self.scores = {key: sum(seeds) / len(seeds) for key, seeds in verdicts.items()}
+
+    def _add(self, record: dict[str, Any]) -> None:
+        self.seconds.append(record["seconds"])
+        self.statuses[record["status"]] += 1
+        for name in ("output_tokens", "generated_tokens", "elapsed"):
+            self.totals[name] += record[name]
+        for name, seconds in record["phases"].items():
+            self.phases[name] += seconds
+        rewards, cycle = record["trace"].get("rewards"), record["trace"].get("cycle")
+        if not isinstance(rewards, list) or not all(isinstance(r, int | float) and isfinite(r) for r in rewards):
+            rewards = []  # a user's method may mean something else by that name
+        self._rewarded += bool(rewards)
+        for step, (reward, before) in enumerate(zip(rewards, [0, *rewards], strict=False)):
+            self._reward_rises[step] += reward - before
+        if isinstance(cycle, int):
+            series = self.cycles[cycle]
+            series["accuracy"] += [] if record["correct"] is None else [record["correct"]]
+            series["first reward"] += rewards[:1]
+            series["last reward"] += rewards[-1:]
+
+    @property
+    def reward_by_step(self) -> list[float]:
+        """The mean reward. A question that stopped early keeps its last, so that every step has the same questions."""
+        means = [0.0]
+        for step in range(len(self._reward_rises)):
+            means.append(means[-1] + self._reward_rises[step] / self._rewarded)
+        return means[1:]
+
+    @property
+    def attempts(self) -> list[dict[str, Any]]:
+        return [attempt for results in self.runs for attempt in (*results["earlier_attempts"], results)]
+
+    def summary(self) -> dict[str, Any]:
+        """Tokens and seconds are means a question."""
+        count = len(self.seconds)
+        summary: dict[str, Any] = {
+            "finished": count,
+            "expected": sum(results["question_count"] for results in self.runs),
+            "graded": len(self.scores),
+            "accuracy": None,
+            **{status: self.statuses[status] for status in ("unparsed", "truncated", "timeout")},
+        }
+        if self.scores:
+            accuracy = fmean(self.scores.values())
+            summary |= {"accuracy": accuracy, "accuracy_interval": wilson(accuracy, len(self.scores))}
+        if len(self.seed_accuracies) > 1:
+            summary |= {"seeds": len(self.seed_accuracies), "seed_deviation": stdev(self.seed_accuracies)}
+        if not count:
+            return summary
+        percentiles = quantiles(self.seconds * (2 if count == 1 else 1), n=100, method="inclusive")
+        modes = {"alone" if attempt["execution"]["concurrency"] == 1 else "batched" for attempt in self.attempts}
+        wall = max(self.totals["elapsed"], 1e-6)
+        return summary | {
+            "output_tokens": self.totals["output_tokens"] / count,
+            "discarded_tokens": max(0.0, self.totals["generated_tokens"] - self.totals["output_tokens"]) / count,
+            "latency": modes.pop() if len(modes) == 1 else "mixed",
+            "latency_p50": percentiles[49],
+            "latency_p95": percentiles[94],
+            "wall_seconds": wall,
+            "questions_per_second": count / wall,
+            "tokens_per_second": self.totals["generated_tokens"] / wall,
+            "phase_seconds": {name: seconds / count for name, seconds in self.phases.items()},
+        }
+
+    def against(self, baseline: Tally) -> dict[str, Any] | None:
+        """The paired difference on the questions that both have graded. Over seeds, the counts are means."""
+        pairs = [(score, baseline.scores[key]) for key, score in self.scores.items() if key in baseline.scores]
+        if not pairs:
+            return None
+        gains = [ours - theirs for ours, theirs in pairs]
+        return {
+            "questions": len(pairs),
+            "difference": fmean(gains),
+            "interval": paired(gains),
+            "fixed": sum(ours * (1 - theirs) for ours, theirs in pairs),
+            "broken": sum(theirs * (1 - ours) for ours, theirs in pairs),
+        }
+
+
+def write_summary(folder: RunFolder) -> None:
+    tally = Tally([folder])
+    folder.write_results(tally.results | {"summary": tally.summary()})

@@ -1,0 +1,162 @@
+"""Reads a file's rows, each with its place in the file. Cells keep their spelling: `02` and `None` are text."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+from string import ascii_lowercase
+from typing import Any
+
+from latentfuse.evaluation.settings import InputError
+
+SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet")
+TWICE = object()  # the cell of a column whose name occurs twice, which is a fault only if that column is read
+_SPACE = re.compile(r"\s*")
+_HEAD = 30  # rows among which a header is looked for
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    rows: list[tuple[str, dict[str, Any]]]  # a place such as "line 3", and the cells by column_name
+    delimiter: str | None = None
+
+
+@lru_cache(maxsize=1024)
+def column_name(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def cells(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    row: dict[str, Any] = {}
+    for name, value in pairs:
+        name = column_name(name)
+        row[name] = TWICE if name in row else value
+    return row
+
+
+def from_records(name: str, records: Iterable[dict[str, Any]]) -> Table:
+    return Table(name, [(f"row {number}", cells(record.items())) for number, record in enumerate(records, 1)])
+
+
+def read_table(path: Path, encoding: str, question_columns: Collection[str]) -> Table:
+    """`question_columns` are the names by which a header is told from titles above it."""
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise InputError(f"{path}: cannot read a {suffix or 'nameless'} file; save it as {', '.join(SUFFIXES)}")
+    if suffix == ".parquet":
+        return _read_parquet(path)
+    try:
+        text = path.read_text(encoding)
+    except UnicodeError as error:
+        raise InputError(f"{path}: {error}; save it as UTF-8, or pass --encoding, such as cp1252 or utf-16") from None
+    if suffix in (".csv", ".tsv"):
+        return _read_delimited(path, text, question_columns)
+    return Table(str(path), list(_json_rows(path, text, question_columns)))
+
+
+def _read_parquet(path: Path) -> Table:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            return from_records(str(path), file.read().to_pylist())
+    except pyarrow.ArrowException as error:
+        raise InputError(f"{path}: not a readable Parquet file: {error}") from None
+
+
+def _json_rows(path: Path, text: str, question_columns: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Any run of JSON values: JSON Lines, one array, or an object around one array."""
+    decoder = json.JSONDecoder(object_pairs_hook=cells, parse_float=str, strict=False)
+    line, counted, end = 1, 0, 0
+    while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            begun = f" in the value that starts on line {line}" if 1 < line < error.lineno else ""
+            found = text[error.pos : error.pos + 20].partition("\n")[0]
+            raise InputError(f"{path}, line {error.lineno}: not JSON{begun}: {error.msg} at {found!r}") from None
+        if isinstance(value, dict) and not any(name in value for name in question_columns):
+            lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+            value = lists[0] if len(lists) == 1 else value
+        items = enumerate(value, 1) if isinstance(value, list) else [(0, value)]
+        for number, item in items:
+            place = f"row {number}" if number else f"line {line}"
+            if not isinstance(item, dict):
+                raise InputError(f'{path}, {place}: {item!r:.40} is not an object such as {{"question": "..."}}')
+            yield place, item
+
+
+def _split(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """The rows that hold something, each with its first line."""
+    csv.field_size_limit(2**31 - 1)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = 1
+    try:
+        for row in reader:
+            if any(row := [cell.strip() for cell in row]):
+                yield line, row
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f'{path}, line {line}: {error}; close each quoted cell, and write a " in it as ""') from None
+
+
+def _filled(row: list[str]) -> int:
+    """A row's width without the empty cells at its end."""
+    return max(index for index, cell in enumerate(row, 1) if cell)
+
+
+def _find_header(head: list[tuple[int, list[str]]], question_columns: Collection[str]) -> tuple[int, list[str]] | None:
+    """How many rows come before the data, and the columns' names."""
+    for index, (_, row) in enumerate(head):
+        if (width := _filled(row)) > 2:  # the first row that is no title
+            # MMLU's own files have no header: a question, its options and a letter.
+            names, letters = set(map(column_name, row)), list(ascii_lowercase[: width - 2])
+            is_header = {"a", "b"} <= names and not names.isdisjoint(question_columns)
+            if width > 3 and row[width - 1].lower() in letters and not is_header:
+                return index, ["question", *letters, "answer"]
+            break
+    candidates = [(index, list(map(column_name, row))) for index, (_, row) in enumerate(head, 1)]
+    headers = [header for header in candidates if not set(header[1]).isdisjoint(question_columns)]
+    # A title may say "Question" too, but it is narrower than the header.
+    return next((header for header in headers if _filled(header[1]) > 1), headers[0] if headers else None)
+
+
+def _read_delimited(path: Path, text: str, question_columns: Collection[str]) -> Table:
+    layouts = []
+    for delimiter in ",;\t|":
+        head: list[tuple[int, list[str]]] = []
+        with suppress(InputError):  # under the wrong delimiter, quotes look broken
+            head.extend(islice(_split(path, text, delimiter), _HEAD))
+        if header := _find_header(head, question_columns):
+            layouts.append((delimiter, *header))
+    if not layouts:
+        if not text.strip():
+            return Table(str(path), [])
+        start = text.strip().partition("\n")[0][:100]
+        raise InputError(
+            f"{path}: no header names a question column ({', '.join(question_columns)}); it starts with {start!r}. "
+            "Add a header, or name the column with --question-column"
+        )
+    usual = "\t" if path.suffix.lower() == ".tsv" else ","
+    delimiter, skipped, names = max(layouts, key=lambda layout: (len(layout[2]), layout[0] == usual))
+    rows, width = [], _filled(names)
+    for line, row in islice(_split(path, text, delimiter), skipped, None):
+        if len(row) < width or _filled(row) > len(names):
+            raise InputError(
+                f"{path}, line {line}: {len(row)} cells for the {width} columns {', '.join(names)}; "
+                f"give each row a cell for every column, and put quotes around a cell that holds {delimiter!r}"
+            )
+        if column_name(row[0]) != names[0] or list(map(column_name, row)) != names:  # joined files repeat the header
+            rows.append((f"line {line}", cells(zip(names, row, strict=False))))
+    return Table(str(path), rows, delimiter)

@@ -106,6 +106,19 @@ def grade(arguments: Namespace) -> int:
     return 0
 
 
+def check(arguments: Namespace) -> int:
+    """Compare the engine with transformers on this hardware."""
+    settings = settings_from(arguments, EngineSettings)
+
+    from latentfuse.evaluation.check import compare
+
+    passed = True
+    for finding in compare(**asdict(settings)):
+        print(f"{'ok' if finding.passed else 'FAILED':6} {finding.name}: {finding.measured}", flush=True)
+        passed &= finding.passed
+    return int(not passed)
+
+
 def methods(_: Namespace) -> int:
     """List the methods, and the settings that --set takes."""
     for name, method in METHODS.items():
@@ -151,6 +164,7 @@ def _parsers() -> tuple[Parser, dict[str, Parser]]:
     parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="one run, or several to compare")
     parser.add_argument("--html", type=Path, metavar="FILE", help="the page (default: report.html in the first DIR)")
     add(grade).add_argument("folder", type=Path, metavar="DIR")
+    add(check).add_settings(EngineSettings)
     add(methods)
     return top, commands.choices
 

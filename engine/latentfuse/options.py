@@ -74,11 +74,9 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see `{self.prog} --help`)")
 
-    def add_settings(self, settings: type, only: Sequence[str] = ()) -> None:
+    def add_settings(self, settings: type) -> None:
         group = self.add_argument_group(settings.__doc__)
         for field in dataclasses.fields(settings):
-            if only and field.name not in only:
-                continue
             flag, help = "--" + field.name.replace("_", "-"), field.metadata["help"]
             if isinstance(field.default, bool):
                 help += " (default: on)" if field.default else ""

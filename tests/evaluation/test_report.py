@@ -42,7 +42,7 @@ def store(folder, method, verdicts, settings=None, concurrency=None, text="Quest
             record = {"id": str(index), "index": index, "question": f"{text} {index}", "choices": [], "gold": "1"}
             record |= {"tolerance": 0.0, "answer": answer, "correct": bool(verdict), "status": "answered"}
             record |= {"response": f"{text} \\boxed{{{answer}}}", "finish_reason": "stop", "output_tokens": 10}
-            record |= {"generated_tokens": 30, "seconds": index + 1.0, "phases": {"decode": index + 1.0}}
+            record |= {"generated_tokens": 30, "seconds": index + 1.0, "phases": {"method": 1.0, "decode": index}}
             print(json.dumps(record | {"trace": traces[index] if traces else {}, "elapsed": 0.5}), file=file)
 
 
@@ -83,7 +83,7 @@ def test_figures(tmp_path):
     assert (best["difference from cot"], best["fixed"], best["broken"]) == ("+20.0 [-47.4, +76.0]", "2", "1")
     assert list(rows(report)["Speed"][0].values()) == ["cot", "alone", "3.00", "4.80", "120", "60.0", "2.50"]
     assert rows(report)["Answers"][0]["discarded tokens"] == "20"
-    assert rows(report)["Time by phase"][0]["decode"] == "3.000"
+    assert rows(report)["Time by phase"][0] == {"method": "cot", "own code": "1.000", "decode": "2.000"}
     assert not list(report.warnings())
 
 

@@ -47,7 +47,7 @@ def test_ctrl_c_keeps_finished_answers(run, unbroken, capsys):
     assert run.untimed() == unbroken[:5]
     assert run("--concurrency", 3) == 0
     assert run.untimed() == unbroken
-    assert "resumed with another concurrency" in capsys.readouterr().out
+    assert "continued with another concurrency" in capsys.readouterr().out
 
 
 def test_one_failing_question_spares_the_rest_and_runs_again(run, unbroken, capsys):

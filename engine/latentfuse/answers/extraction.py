@@ -19,7 +19,7 @@ _DOLLARS = r"(?<!\\)\$(?! )([^$\n]{1,400})(?<![ \\])\$(?!\d)"
 _MATH = r"\$\$([^$]{1,400})\$\$|\\\[((?s:.){1,400}?)\\\]|\\\((.{1,400}?)\\\)|" + _DOLLARS
 _SIZE = rf"\\d?frac\{{\d+\}}\{{\d+\}}|(?<![\w.^])(?:{DIGITS})(?:{POWER}|/\d+)?"
 _NUMERAL = rf"(?:(?<![\w)])-)?(?:{CURRENCY})?(?:{_SIZE})(?: ?\\?%)?"
-_VALUE = re.compile(f"{_MATH}|({_NUMERAL})")
+_VALUE = re.compile(rf"(?=[-.\d\\]|{CURRENCY})(?:{_MATH}|({_NUMERAL}))")  # the lookahead skips words quickly
 _COMMAND = re.compile(r"\\(?:text\w*|mathrm|mbox|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+|sqrt|sin|cos|tan|log")
 _PROSE = re.compile(r"[^\W\d]{3}|\b(?:an|as|at|be|by|he|if|in|is|it|no|of|on|so|to|we)\b", re.IGNORECASE)
 # "A magnet" and "I think" are no options; "A because" is.
@@ -122,8 +122,8 @@ def _result(formula: str) -> str:
 
 
 def _last_value(text: str) -> str | None:
-    values = [_value(match) for match in _VALUE.finditer(text[-2000:])]
-    return next((value for value in reversed(values) if re.search(r"\d|\\pi|\\infty", value)), None)
+    values = map(_value, reversed(list(_VALUE.finditer(text[-2000:]))))
+    return next((value for value in values if re.search(r"\d|\\pi|\\infty", value)), None)
 
 
 def _chosen(text: str, choices: Sequence[str], cut_off: bool) -> str | None:

@@ -16,6 +16,8 @@ from latentfuse.evaluation.summary import write_summary
 
 Outcome = dict[str, Any]  # a record's fields from `response` on; or `error` and `traceback`
 
+_BACKLOG = 4096  # answers that may wait to be graded: bounds the memory, and what a kill can cost
+
 
 def graded(problem: Problem, outcome: Outcome) -> dict[str, Any]:
     return vars(grade(problem, outcome["response"], outcome["finish_reason"]))
@@ -57,7 +59,7 @@ def record_all(
             # `elapsed` adds up to the run's wall time, over any number of attempts.
             last, previous = time.perf_counter(), last
             writes.append(pool.submit(write, index, outcome | {"elapsed": round(last - previous, 6)}))
-            while writes and writes[0].done():
+            while writes and (writes[0].done() or len(writes) > _BACKLOG):
                 writes.popleft().result()
     for pending in writes:
         pending.result()

@@ -90,9 +90,12 @@ class Report:
             if 0 < summary["graded"] < tally.results["question_count"] and summary["finished"] == summary["expected"]:
                 missing = tally.results["question_count"] - summary["graded"]
                 yield f"{tally.label}: {missing:,} of the questions have no gold answer, and are left out of accuracy."
+            seeds = [run["settings"] | run["method_settings"] | {"seed": None} for run in tally.runs]
+            if changed := {name: None for other in seeds[1:] for name in differences(seeds[0], other)}:
+                yield f"The seeds of {tally.label} differ in {', '.join(changed)}."
             conditions = [_conditions(attempt) for attempt in tally.attempts]
             if changed := {name: None for other in conditions[1:] for name in differences(conditions[0], other)}:
-                yield f"{tally.label} was resumed with another {', '.join(changed)}, so its figures are a mixture."
+                yield f"{tally.label} was continued with another {', '.join(changed)}, so its figures are a mixture."
             if position:
                 first = self.tallies[0]
                 yield from _unlike(tally, first, lambda run: run["settings"] | _conditions(run))
@@ -165,4 +168,5 @@ def _speed(_: Tally, summary: dict[str, Any]) -> dict[str, str]:
 
 
 def _phases(_: Tally, summary: dict[str, Any]) -> dict[str, str]:
-    return {name: f"{seconds:.3f}" for name, seconds in summary["phase_seconds"].items()}
+    phases = summary["phase_seconds"]
+    return {"own code" if name == "method" else name: f"{seconds:.3f}" for name, seconds in phases.items()}

@@ -45,42 +45,60 @@ struct Keys {
     const W *k, *v;  // [slots, width]
     const int32_t* slots;
     Int count, width;
-    Int ahead;  // the table's entries from `slots` that are worth fetching; 0 if they are in cache
+};
 
-    INLINE void fetch(const W* base, Int key) const {
-        if (key >= ahead) return;
-        for (Int at = 0; at < width; at += LINE / sizeof(W)) __builtin_prefetch(base + slots[key] * width + at);
+// Fetches the next keys and values that are not in cache, as four streams.
+template <class W>
+struct KeyFetcher {
+    Keys<W> keys{};
+    Int done = 0, half = (keys.count + 1) / 2;
+
+    // False if nothing was left.
+    INLINE bool advance() {
+        if (done == half) return false;
+        const Int low = keys.slots[done] * keys.width, high = keys.slots[keys.count - half + done] * keys.width;
+        for (Int at = 0; at < keys.width; at += LINE / sizeof(W))
+            UNROLL for (int i = 0; i < 4; ++i)
+                __builtin_prefetch((i % 2 ? keys.v : keys.k) + (i / 2 ? high : low) + at, 0, 2);
+        ++done;
+        return true;
     }
 };
 
 // Steps [at, at + C * STEP) of the values, summed with each of G heads' weights.
 template <class W, int G, int C>
-INLINE void mix(const Keys<W>& keys, const float (&weights)[G][KEYS + LANES], Int at, float* partials) {
+INLINE void mix(const Keys<W>& keys, const float (&weights)[G][KEYS + LANES], Int at, float* partials,
+                KeyFetcher<W>& fetcher) {
     Floats sum[G][2 * C];
     UNROLL for (int i = 0; i < G * 2 * C; ++i) sum[i / (2 * C)][i % (2 * C)] = Floats{};
-    for (Int key = 0; key < keys.count; ++key) {
-        if (!at) keys.fetch(keys.k, keys.count + key);
+    auto add = [&](Int key) __attribute__((always_inline)) {
         const W* v = keys.v + keys.slots[key] * keys.width + at;
         Floats weight[G];
         UNROLL for (int g = 0; g < G; ++g) weight[g] = splat(weights[g][key]);
         UNROLL for (int i = 0; i < 2 * C; ++i) {
             const Floats value = part_of(v + i / 2 * STEP, i % 2);
-            UNROLL for (int g = 0; g < G; ++g) sum[g][i] = fused(weight[g], value, sum[g][i]);
+            UNROLL for (int g = 0; g < G; ++g) accumulate(sum[g][i], weight[g], value);
             asm volatile("" ::: "memory");  // as in `dots`
         }
-    }
+    };
+    Int key = 0;
+    while (key + 4 <= keys.count && fetcher.advance())
+        UNROLL for (int i = 0; i < 4; ++i) add(key++);
+    while (key < keys.count) add(key++);
     UNROLL for (int g = 0; g < G; ++g)
-        UNROLL for (int i = 0; i < 2 * C; ++i) store(partials + g * partial_size(keys.width) + at + i * LANES, sum[g][i]);
+        UNROLL for (int i = 0; i < 2 * C; ++i)
+            store(partials + g * partial_size(keys.width) + at + i * LANES, sum[g][i]);
 }
 
 // The partial softmaxes of G packed heads over one block.
 template <class W, int G>
-__attribute__((noinline)) void attend_block(const Packed<W>* q, const Keys<W> keys, float scale, float* partials) {
+__attribute__((noinline)) void attend_block(const Packed<W>* q, const Keys<W> keys, float scale, float* partials,
+                                            KeyFetcher<W>& fetcher) {
     alignas(LINE) float scores[G][KEYS + LANES];
     for (Int key = 0; key < keys.count; key += 4) {
         const W* k[4];
         UNROLL for (int n = 0; n < 4; ++n) k[n] = keys.k + keys.slots[std::min(key + n, keys.count - 1)] * keys.width;
-        if (keys.ahead) UNROLL for (int n = 0; n < 4; ++n) keys.fetch(keys.v, key + n);
+        fetcher.advance();
         Four products[G];
         dots<W, G, 4>(q, k, keys.width / STEP, products, [] {});
         UNROLL for (int g = 0; g < G; ++g) store(scores[g] + key, products[g] * scale);
@@ -101,10 +119,10 @@ __attribute__((noinline)) void attend_block(const Packed<W>* q, const Keys<W> ke
     }
     constexpr int WIDE = G == 1 ? 4 : 2;
     Int at = 0;
-    for (; at + WIDE * STEP <= keys.width; at += WIDE * STEP) mix<W, G, WIDE>(keys, scores, at, partials);
+    for (; at + WIDE * STEP <= keys.width; at += WIDE * STEP) mix<W, G, WIDE>(keys, scores, at, partials, fetcher);
     if constexpr (WIDE > 2)
-        for (; at + 2 * STEP <= keys.width; at += 2 * STEP) mix<W, G, 2>(keys, scores, at, partials);
-    if (at < keys.width) mix<W, G, 1>(keys, scores, at, partials);
+        for (; at + 2 * STEP <= keys.width; at += 2 * STEP) mix<W, G, 2>(keys, scores, at, partials, fetcher);
+    if (at < keys.width) mix<W, G, 1>(keys, scores, at, partials, fetcher);
 }
 
 template <class W>
@@ -135,13 +153,21 @@ struct Attender {
                 }
     }
 
+    // Whether the task's m-th row is the first to read its keys of a block.
+    bool misses(Int row, Int m, Int block) const {
+        return sees(row, block) && (!m || op.shared[row] < std::min<Int>(block * KEYS + KEYS, op.positions[row]) - 8);
+    }
+
+    Keys<W> keys_of(Int row, Int head, Int block) const {
+        if (!sees(row, block)) return {};
+        const Int first = std::max(first_key(row), block * KEYS), plane = op.cache.slots * head_dim;
+        return {kv + head * plane, kv + (op.cache.kv_heads + head) * plane, op.table + op.starts[row] + first,
+                std::min<Int>(op.positions[row] + 1, block * KEYS + KEYS) - first, head_dim};
+    }
+
     // The group's partials for the task's m-th row.
-    void attend(Int row, Int m, Int head, Int block, float* partials) const {
-        const Int first = std::max(first_key(row), block * KEYS), left = op.positions[row] + 1 - first;
-        const Int count = std::min(left, (block + 1) * KEYS - first), plane = op.cache.slots * head_dim;
-        const bool cached = m && op.shared[row] > first + count / 2;
-        Keys<W> keys{kv + head * plane, kv + (op.cache.kv_heads + head) * plane, op.table + op.starts[row] + first,
-                     count, width, cached ? 0 : left};
+    void attend(Keys<W> keys, Int m, float* partials, KeyFetcher<W>& fetcher) const {
+        const Int count = keys.count;
         if (width != head_dim) {
             std::memset(padded, 0, 2 * KEYS * width * sizeof(W));
             for (Int key = 0; key < count; ++key) {
@@ -149,12 +175,13 @@ struct Attender {
                 std::memcpy(padded + (KEYS + key) * width, keys.v + keys.slots[key] * head_dim, head_dim * sizeof(W));
                 padded_slots[key] = key;
             }
-            keys = {padded, padded + KEYS * width, padded_slots, count, width, 0};
+            keys = {padded, padded + KEYS * width, padded_slots, count, width};
         }
-        for (Int tile = 0; tile < tiles.groups; ++tile, keys.ahead = 0)
+        for (Int tile = 0; tile < tiles.groups; ++tile)
             with_count<TILE_HEADS>(tiles.size(tile), [&](auto heads) {
                 const Int lead = tiles.first(tile);
-                attend_block<W, heads>(queries + (m * group + lead) * width, keys, op.scale, partials + lead * size);
+                const Packed<W>* q = queries + (m * group + lead) * width;
+                attend_block<W, heads>(q, keys, op.scale, partials + lead * size, fetcher);
             });
     }
 
@@ -172,39 +199,64 @@ struct Attender {
             finish_partial<W>(merged + (m * group + g) * size, width, head_dim, out + g * head_dim);
     }
 
+    // Rows from `first` over blocks [block, end) of a KV head.
+    struct Task {
+        Int head, first, rows, block, end;
+    };
+
+    // Calls `use(m, keys, fetcher)` for each row's part of each block. `next` is the likely next task.
+    template <class Use>
+    INLINE void walk(const Task& task, const Task& next, Use use) const {
+        auto next_miss = [&](Int block, Int m) -> Keys<W> {
+            for (++m; block < task.end; ++block, m = 0)
+                for (; m < task.rows; ++m)
+                    if (misses(task.first + m, m, block)) return keys_of(task.first + m, task.head, block);
+            if (next.head == op.cache.kv_heads) return {};
+            return keys_of(next.first, next.head, std::max(next.block, first_block(next.first)));
+        };
+        KeyFetcher<W> fetcher;
+        for (Int block = task.block; block < task.end; ++block)
+            for (Int m = 0; m < task.rows; ++m) {
+                if (misses(task.first + m, m, block)) fetcher = {next_miss(block, m)};
+                if (sees(task.first + m, block)) use(m, keys_of(task.first + m, task.head, block), fetcher);
+            }
+    }
+
     // A task is a KV head and a run of rows.
     void by_rows(Worker& worker, Int end) const {
         const Groups runs(op.rows, std::clamp<Int>(op.rows * op.cache.kv_heads / (4 * worker.count), 1, TASK_ROWS));
-        for (Int task; (task = worker.claim(op.cache.kv_heads * runs.groups)) >= 0;) {
-            const Int head = task / runs.groups, first = runs.first(task % runs.groups);
-            const Int rows = runs.size(task % runs.groups);
-            pack(first, rows, head);
-            for (Int m = 0; m < rows; ++m) clear(m);
-            for (Int block = 0; block < end; ++block)
-                for (Int m = 0; m < rows; ++m) {
-                    if (!sees(first + m, block)) continue;
-                    attend(first + m, m, head, block, fresh);
-                    merge(m, fresh);
-                }
-            for (Int m = 0; m < rows; ++m) finish(first + m, m, head);
+        auto task_at = [&](Int i) {
+            return Task{i / runs.groups, runs.first(i % runs.groups), runs.size(i % runs.groups), 0, end};
+        };
+        for (Int i; (i = worker.claim(op.cache.kv_heads * runs.groups)) >= 0;) {
+            const Task task = task_at(i);
+            pack(task.first, task.rows, task.head);
+            for (Int m = 0; m < task.rows; ++m) clear(m);
+            walk(task, task_at(i + 1), [&](Int m, Keys<W> keys, KeyFetcher<W>& fetcher) {
+                attend(keys, m, fresh, fetcher);
+                merge(m, fresh);
+            });
+            for (Int m = 0; m < task.rows; ++m) finish(task.first + m, m, task.head);
         }
     }
 
     // For few rows, a task is a KV head and a block, and merging is a phase of its own.
     void by_blocks(Worker& worker, Int end) const {
         auto partials = [&](Int task, Int row) { return op.partials + (task * op.rows + row) * group * size; };
+        auto task_at = [&](Int i) { return Task{i / end, 0, op.rows, i % end, i % end + 1}; };
         Int packed_head = -1;
-        for (Int task; (task = worker.claim(op.cache.kv_heads * end)) >= 0;) {
-            const Int head = task / end, block = task % end;
-            if (std::exchange(packed_head, head) != head) pack(0, op.rows, head);
-            for (Int row = 0; row < op.rows; ++row)
-                if (sees(row, block)) attend(row, row, head, block, partials(task, row));
+        for (Int i; (i = worker.claim(op.cache.kv_heads * end)) >= 0;) {
+            if (std::exchange(packed_head, i / end) != i / end) pack(0, op.rows, packed_head);
+            walk(task_at(i), task_at(i + 1), [&](Int m, Keys<W> keys, KeyFetcher<W>& fetcher) {
+                attend(keys, m, partials(i, m), fetcher);
+            });
         }
         worker.barrier();
         for (Int task; (task = worker.claim(op.cache.kv_heads * op.rows)) >= 0;) {
             const Int head = task / op.rows, row = task % op.rows;
             clear(0);
-            for (Int block = first_block(row); block < end_block(row); ++block) merge(0, partials(head * end + block, row));
+            for (Int block = first_block(row); block < end_block(row); ++block)
+                merge(0, partials(head * end + block, row));
             finish(row, 0, head);
         }
     }

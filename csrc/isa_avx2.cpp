@@ -17,6 +17,11 @@ constexpr int LANES = 8, REGISTERS = 16;
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
+// In assembly, since compilers otherwise load an operand once for each use, or move the sums about and spill them.
+INLINE void accumulate(Floats& sum, Floats a, Floats b) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
+
 INLINE bool any(Mask mask) { return _mm256_movemask_ps((__m256)mask); }
 
 INLINE Floats widen(const Fp16* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }

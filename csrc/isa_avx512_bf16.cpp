@@ -1,5 +1,9 @@
 // The SIMD layer for AVX-512 with its bf16 dot product (Zen 4 and later, Sapphire Rapids and later).
 #ifdef __x86_64__
+#ifndef __clang__  // GCC 12 warns about its own _mm512_undefined_ps
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
 
 #include "team.h"
@@ -16,6 +20,10 @@ constexpr int LANES = 16, REGISTERS = 32;
 #include "simd.h"
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+INLINE void accumulate(Floats& sum, Floats a, Floats b) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
 
 INLINE bool any(Mask mask) { return _mm512_movepi32_mask((__m512i)mask); }
 
@@ -36,7 +44,9 @@ struct Dot<Bf16> {
     static constexpr int PARTS = 1;
     static INLINE Words weights(const Bf16* w, int) { return load<Words>(w); }
     static INLINE Words inputs(const Bf16* x, int) { return load<Words>(x); }
-    static INLINE Floats add(Words w, Words x, Floats sum) { return _mm512_dpbf16_ps(sum, (__m512bh)w, (__m512bh)x); }
+    static INLINE void add(Floats& sum, Words w, Words x) {
+        asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    }
     static INLINE void pack(const float* x, Bf16* packed) {
         store(packed, _mm512_cvtne2ps_pbh(load(x + LANES), load(x)));
     }

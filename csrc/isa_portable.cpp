@@ -17,6 +17,8 @@ INLINE Floats fused(Floats a, Floats b, Floats c) {
 #endif
 }
 
+INLINE void accumulate(Floats& sum, Floats a, Floats b) { sum = fused(a, b, sum); }
+
 INLINE bool any(Mask mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
 INLINE Floats widen(const Fp16* p) { return Floats{to_float(p[0]), to_float(p[1]), to_float(p[2]), to_float(p[3])}; }

@@ -5,7 +5,8 @@
 // Tiles, panels and threads only choose which outputs are computed together.
 
 constexpr int TILE_ROWS = 6;
-constexpr int BLOCK_ROWS = 252;  // rows that meet a panel at a time, so that their inputs stay in cache
+constexpr int STRIPS = 4;        // see Panels
+constexpr int BLOCK_ROWS = 256;  // rows that meet a panel at a time, so that their inputs stay in cache
 constexpr int PANEL = 48;        // the most weight rows in a task
 constexpr int CHUNK_BYTES = 4096;  // of one packed row, so that a tile's chunk stays in L1
 
@@ -21,6 +22,11 @@ struct Groups {
     Int first(Int group) const { return count * group / groups; }
     Int size(Int group) const { return first(group + 1) - first(group); }
 };
+
+// With 16 registers, tiles of 4 rows run 6% faster than those of 6, but a further pass over the weights costs more.
+INLINE Groups tiles_of(Int rows) {
+    return {rows, REGISTERS == 32 || rows <= TILE_ROWS ? TILE_ROWS : rows < 16 ? 5 : 4};
+}
 
 // Writes one row of a tile, whose layout is [step, tile_rows, STEP], with zeros up to a whole step.
 template <class W>
@@ -47,13 +53,14 @@ INLINE void dots(const Packed<W>* x, const W* const (&w)[N], Int steps, Four (&o
                 UNROLL for (int m = 0; m < M; ++m) held[m] = Dot<W>::inputs(x + m * STEP, part);
                 UNROLL for (int n = 0; n < N; ++n) {
                     const auto weights = Dot<W>::weights(w[n] + at, part);
-                    UNROLL for (int m = 0; m < M; ++m) sum[m * N + n] = Dot<W>::add(weights, held[m], sum[m * N + n]);
+                    UNROLL for (int m = 0; m < M; ++m) Dot<W>::add(sum[m * N + n], weights, held[m]);
+                    if constexpr (M * N + M + 2 > REGISTERS) asm volatile("" ::: "memory");
                 }
             } else {
                 UNROLL for (int n = 0; n < N; ++n) held[n] = Dot<W>::weights(w[n] + at, part);
                 UNROLL for (int m = 0; m < M; ++m) {
                     const auto inputs = Dot<W>::inputs(x + m * STEP, part);
-                    UNROLL for (int n = 0; n < N; ++n) sum[m * N + n] = Dot<W>::add(held[n], inputs, sum[m * N + n]);
+                    UNROLL for (int n = 0; n < N; ++n) Dot<W>::add(sum[m * N + n], held[n], inputs);
                 }
             }
             asm volatile("" ::: "memory");  // load the weights again: keeping them would spill a sum
@@ -64,91 +71,113 @@ INLINE void dots(const Packed<W>* x, const W* const (&w)[N], Int steps, Four (&o
 }
 
 // Fetches the next panel at an even pace while this one is computed, so that memory and arithmetic overlap.
-struct Stream {
-    uintptr_t next;
-    Int pace;  // bytes for each 16 steps of one weight row
+struct Fetcher {
+    uintptr_t next;  // in the first strip
+    Int gap;         // bytes between strips
+    Int pace;        // bytes of a strip for every 64 steps of one weight row
 };
 
-// out[M, PANEL] += a tile's products with `columns` weight rows.
+// out[M, PANEL] += a tile's products with the weight rows, over `steps` from element `at`.
 template <class W, int M>
-__attribute__((noinline)) void sweep(const Packed<W>* x, const W* weight, Int stride, Int columns, Int steps,
-                                     float* out, Stream& stream) {
-    constexpr int N = tile_columns(M), FETCHES = ceil_div(N * STEP * sizeof(W), LINE);
-    const Int hop = ceil_div(stream.pace * N, 16 * FETCHES);
+__attribute__((noinline)) void sweep(const Packed<W>* x, const W* const* weights, Int columns, Int at, Int steps,
+                                     float* out, Fetcher& fetcher) {
+    constexpr int N = tile_columns(M), LINES = ceil_div(N * STEP * sizeof(W), STRIPS * LINE);
+    const Int gap = fetcher.gap, hop = ceil_div(fetcher.pace * N, 64);
     for (Int column = 0; column < columns; column += N) {
         const W* w[N];
-        UNROLL for (int n = 0; n < N; ++n) w[n] = weight + std::min(column + n, columns - 1) * stride;
+        UNROLL for (int n = 0; n < N; ++n) w[n] = weights[std::min(column + n, columns - 1)] + at;
         Four products[(M * N + 3) / 4];
-        uintptr_t next = stream.next;
+        uintptr_t next = fetcher.next;
         dots<W, M, N>(x, w, steps, products, [&]() __attribute__((always_inline)) {
-            UNROLL for (int i = 0; i < FETCHES; ++i, next += hop) __builtin_prefetch((const void*)next, 0, 2);
+            UNROLL for (int i = 0; i < STRIPS * LINES; ++i)
+                __builtin_prefetch((const void*)(next + i % STRIPS * gap + i / STRIPS * LINE), 0, 2);
+            next += hop;
         });
-        stream.next += stream.pace * N * steps / 16;
-        UNROLL for (int i = 0; i < M * N; ++i) out[i / N * PANEL + column + i % N] += products[i / 4][i % 4];
+        fetcher.next += fetcher.pace * N * steps / 64;
+        UNROLL for (int m = 0; m < M; ++m) {
+            float* row = out + m * PANEL + column;
+            if constexpr (N == 3) {
+                UNROLL for (int n = 0; n < N; ++n) row[n] += products[(m * N + n) / 4][(m * N + n) % 4];
+            } else {
+                using Row = std::conditional_t<N == 4, Four, Two>;
+                store(row, load<Row>(row) + load<Row>((float*)products + m * N));
+            }
+        }
     }
 }
 
-// out[rows, PANEL] = the packed rows' products with `columns` weight rows. `next` is the panel to come.
+// out[rows, PANEL] = the packed rows' products with `columns` weight rows.
 template <class W>
-void multiply_panel(const Packed<W>* x, Int rows, const W* weight, Int inputs, Int columns, float* out,
-                    const void* next) {
-    const Groups tiles(rows, TILE_ROWS), chunks(inputs / STEP, CHUNK_BYTES / (STEP * sizeof(Packed<W>)));
-    Stream stream{uintptr_t(next), ceil_div(16 * STEP * sizeof(W), tiles.groups)};
+INLINE void multiply_panel(const Packed<W>* x, Int rows, Int inputs, const W** weights, Int columns, float* out,
+                           Fetcher fetcher) {
+    const Groups tiles = tiles_of(rows), chunks(inputs / STEP, CHUNK_BYTES / (STEP * sizeof(Packed<W>)));
+    fetcher.pace = ceil_div(64 * STEP * sizeof(W) / STRIPS, tiles.groups);
     std::memset(out, 0, rows * PANEL * sizeof(float));
-    auto add_chunk = [&](const W* w, Int stride, Int step, Int steps) {
+    auto add_chunk = [&](Int step, Int steps, Int at) {
         for (Int tile = 0; tile < tiles.groups; ++tile)
             with_count<TILE_ROWS>(tiles.size(tile), [&](auto m) {
                 const Int row = tiles.first(tile);
                 const Packed<W>* chunk = x + row * round_up(inputs, STEP) + step * m * STEP;
-                sweep<W, m>(chunk, w, stride, columns, steps, out + row * PANEL, stream);
+                sweep<W, m>(chunk, weights, columns, at, steps, out + row * PANEL, fetcher);
             });
     };
     for (Int chunk = 0; chunk < chunks.groups; ++chunk)
-        add_chunk(weight + chunks.first(chunk) * STEP, inputs, chunks.first(chunk), chunks.size(chunk));
+        add_chunk(chunks.first(chunk), chunks.size(chunk), chunks.first(chunk) * STEP);
     if (const Int left = inputs % STEP) {
         W last[PANEL][STEP] = {};
-        for (Int n = 0; n < columns; ++n) std::memcpy(last[n], weight + (n + 1) * inputs - left, left * sizeof(W));
-        add_chunk(last[0], STEP, inputs / STEP, 1);
+        for (Int n = 0; n < columns; ++n) {
+            std::memcpy(last[n], weights[n] + inputs - left, left * sizeof(W));
+            weights[n] = last[n];
+        }
+        add_chunk(inputs / STEP, 1, 0);
     }
 }
 
-// How a product's outputs are cut into tasks: a block of rows by a panel of columns.
+// A product's tasks: a block of rows by a panel, which takes `width` weight rows from each of STRIPS equal parts of
+// the weight. A thread so reads that many long streams, and one stream alone gets only 70% of the bandwidth.
 struct Panels {
     Groups blocks;
-    Int width, count;
-    Panels(const Product& p, Int threads) : blocks(p.rows, BLOCK_ROWS) {
-        // Few rows want short fetch distances and small tasks; many rows want their inputs read seldom.
-        const Int most = p.rows <= 2 ? 4 : p.rows <= TILE_ROWS ? 12 : p.rows <= 32 ? 24 : PANEL;
-        const Int share = ceil_div(p.outputs, threads);
-        width = round_up(ceil_div(share, ceil_div(share, most)), std::min<Int>(most, 12));
-        count = ceil_div(p.outputs, width);
+    Int row_bytes, length, width, count;  // a strip is `length` weight rows
+
+    Panels(const Product& p, Int matrices, Int threads)
+        : blocks(p.rows, BLOCK_ROWS),
+          row_bytes(p.inputs * (p.weight.dtype == Dtype::fp32 ? 4 : 2)),
+          length(ceil_div(p.outputs * matrices, STRIPS)) {
+        // Few rows want two panels to stay in L2; many rows want their inputs read seldom.
+        const Int unit = p.rows <= 2 ? 1 : 3, share = ceil_div(length, threads);
+        const Int fitting = p.rows <= TILE_ROWS ? (p.rows <= 2 ? 8192 : 24576) / row_bytes : PANEL;
+        const Int most = std::clamp<Int>(fitting / unit * unit, unit, PANEL / STRIPS);
+        width = round_up(ceil_div(share, ceil_div(share, most)), unit);
+        count = ceil_div(length, width);
     }
     Int tasks() const { return blocks.groups * count; }
     Int column(Int task) const { return task % count * width; }
+    Fetcher fetcher(const Product& p, Int task) const {
+        return {uintptr_t(p.weight.data) + column(task) * row_bytes, length * row_bytes, 0};
+    }
 };
 
 // Where this thread will start to read the next op's weights. Every such op begins with its Product.
-INLINE const void* upcoming_weights(const Worker& worker, const void* otherwise) {
+INLINE Fetcher upcoming_weights(const Worker& worker, Fetcher otherwise) {
     if (!worker.upcoming || !worker.upcoming->logits.product.rows) return otherwise;
     const Product& p = worker.upcoming->logits.product;
-    const Panels panels(p, worker.count);
-    const Int bytes = p.inputs * (p.weight.dtype == Dtype::fp32 ? 4 : 2);
-    return static_cast<const char*>(p.weight.data) + panels.column(worker.share(panels.tasks(), worker.id)) * bytes;
+    const Panels panels(p, worker.upcoming->kind == Kind::gated ? 2 : 1, worker.count);
+    return panels.fetcher(p, worker.share(panels.tasks(), worker.id));
 }
 
-// Multiplies x, or its rows `picks`, by each of the weight's `matrices`. `finish(values, columns)` may change each
-// row of the first one's panel before it is stored, and finds the second's at values + BLOCK_ROWS * PANEL.
-template <class W, class Finish>
-void multiply(const Product& p, const W* weight, const int32_t* picks, Int matrices, Worker& worker, Finish finish) {
+// Multiplies x, or its rows `picks`, by each of the weight's `matrices`. `combine(values, count)` may change a row's
+// `count` values of the first matrix before they are stored; those of the second follow them.
+template <class W, class Combine>
+void multiply(const Product& p, const W* weight, const int32_t* picks, Int matrices, Worker& worker, Combine combine) {
     if (!p.rows) return;
-    const Panels panels(p, worker.count);
-    const Int padded = round_up(p.inputs, STEP);
+    const Panels panels(p, matrices, worker.count);
+    const Int padded = round_up(p.inputs, STEP), strips = STRIPS / matrices;
     const bool alone = p.rows <= TILE_ROWS;  // packing one tile again is cheaper than waiting for it
-    float* values = Worker::scratch(2 * BLOCK_ROWS * PANEL + (alone ? p.rows * padded : 0));
-    auto* packed = static_cast<Packed<W>*>(alone ? values + 2 * BLOCK_ROWS * PANEL : p.packed);
+    float* values = Worker::scratch((BLOCK_ROWS + 1) * PANEL + (alone ? p.rows * padded : 0));
+    auto* packed = static_cast<Packed<W>*>(alone ? values + (BLOCK_ROWS + 1) * PANEL : p.packed);
 
     auto pack_tile = [&](Int block, Int tile) {
-        const Groups tiles(panels.blocks.size(block), TILE_ROWS);
+        const Groups tiles = tiles_of(panels.blocks.size(block));
         if (tile >= tiles.groups) return;
         const Int first = panels.blocks.first(block) + tiles.first(tile), rows = tiles.size(tile);
         for (Int m = 0; m < rows; ++m) {
@@ -159,7 +188,7 @@ void multiply(const Product& p, const W* weight, const int32_t* picks, Int matri
     if (alone) {
         pack_tile(0, 0);
     } else {
-        const Int tiles = ceil_div(ceil_div(p.rows, panels.blocks.groups), TILE_ROWS);
+        const Int tiles = tiles_of(ceil_div(p.rows, panels.blocks.groups)).groups;
         for (Int task; (task = worker.claim(panels.blocks.groups * tiles)) >= 0;) pack_tile(task / tiles, task % tiles);
         worker.barrier();
     }
@@ -167,17 +196,25 @@ void multiply(const Product& p, const W* weight, const int32_t* picks, Int matri
     const Int own_last = worker.share(panels.tasks(), worker.id + 1) - 1;
     for (Int task; (task = worker.claim(panels.tasks())) >= 0;) {
         const Int first = panels.blocks.first(task / panels.count), rows = panels.blocks.size(task / panels.count);
-        const Int column = panels.column(task), columns = std::min(panels.width, p.outputs - column);
-        const void* after = weight + panels.column(task + 1) * p.inputs;
-        if (task == own_last) after = upcoming_weights(worker, after);
-        for (Int matrix = 0; matrix < matrices; ++matrix) {
-            const W* w = weight + (matrix * p.outputs + column) * p.inputs;
-            const void* next = matrix + 1 < matrices ? w + p.outputs * p.inputs : after;
-            multiply_panel(packed + first * padded, rows, w, p.inputs, columns, values + matrix * BLOCK_ROWS * PANEL, next);
-        }
+        const Int start = panels.column(task), width = std::min(panels.width, panels.length - start);
+        const W* weights[PANEL];
+        for (Int strip = 0; strip < STRIPS; ++strip)
+            for (Int i = 0; i < width; ++i) {
+                const Int column = std::min(strip % strips * panels.length + start + i, p.outputs - 1);
+                weights[strip * width + i] = weight + (strip / strips * p.outputs + column) * p.inputs;
+            }
+        Fetcher fetcher = panels.fetcher(p, task + 1);
+        if (task == own_last) fetcher = upcoming_weights(worker, fetcher);
+        multiply_panel(packed + first * padded, rows, p.inputs, weights, STRIPS * width, values, fetcher);
         for (Int row = 0; row < rows; ++row) {
-            finish(values + row * PANEL, columns);
-            std::memcpy(p.out + (first + row) * p.outputs + column, values + row * PANEL, columns * sizeof(float));
+            combine(values + row * PANEL, strips * width);
+            for (Int strip = 0; strip < strips; ++strip) {
+                const Int column = strip * panels.length + start, count = std::min(width, p.outputs - column);
+                float* out = p.out + (first + row) * p.outputs + column;
+                const float* from = values + row * PANEL + strip * width;
+                if (count == PANEL / STRIPS) std::memcpy(out, from, PANEL / STRIPS * sizeof(float));  // inlined
+                else if (count > 0) std::memcpy(out, from, count * sizeof(float));
+            }
         }
     }
 }
@@ -187,14 +224,16 @@ void project(const Product& p, const int32_t* picks, Worker& worker) {
 }
 
 void gated(const Gated& op, Worker& worker) {
-    auto activate = [&](float* values, Int columns) {
-        for (Int i = 0; i < columns; i += LANES) {
+    auto activate = [&](float* values, Int count) {
+        Floats results[ceil_div(PANEL / 2, LANES)];
+        for (Int i = 0; i < count; i += LANES) {
             // Both activations are gate * sigmoid(z).
-            const Floats gate = load(values + i), up = load(values + BLOCK_ROWS * PANEL + i);
+            const Floats gate = load(values + i), up = load(values + count + i);
             const Floats z = op.gelu ? gate * fused(gate * gate, splat(0.0713548163f), splat(1.59576912f)) : gate;
             const Floats decay = exponential(choose(z < 0.f, z, -z));
-            store(values + i, gate * choose(z < 0.f, decay, splat(1)) / (decay + 1.f) * up);
+            results[i / LANES] = gate * choose(z < 0.f, decay, splat(1)) / (decay + 1.f) * up;
         }
+        std::memcpy(values, results, PANEL / 2 * sizeof(float));
     };
     with_type(op.product.weight, [&](auto* weight) { multiply(op.product, weight, nullptr, 2, worker, activate); });
 }

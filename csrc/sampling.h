@@ -92,7 +92,8 @@ Int gumbel_argmax(const float* x, Int size, float top, float floor, uint64_t key
     Int token = -1;
     for (Int first = 0; first < size; first += 4 * LANES) {
         const float* some = x + first;
-        const Floats high = larger(larger(load(some), load(some + LANES)), larger(load(some + STEP), load(some + 3 * LANES)));
+        Floats high = load(some);
+        UNROLL for (int i = 1; i < 4; ++i) high = larger(high, load(some + i * LANES));
         if (!any((high >= floor) & (high + 17.f > best))) continue;
         uniforms(key, first / 4, counter, 0, words);
         for (Int at = 0; at < 4 * LANES; at += LANES) {

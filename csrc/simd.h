@@ -1,5 +1,5 @@
 // The SIMD layer: vectors of LANES floats, number formats, and the maths over them.
-// Each isa_*.cpp includes it inside its own anonymous namespace, and defines the four primitives declared here.
+// Each isa_*.cpp includes it inside its own anonymous namespace, and defines the five primitives declared here.
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
@@ -7,6 +7,7 @@
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef int32_t Mask __attribute__((vector_size(4 * LANES)));
+typedef float Two __attribute__((vector_size(8)));
 typedef float Four __attribute__((vector_size(16)));
 enum class Bf16 : uint16_t {};
 enum class Fp16 : uint16_t {};
@@ -15,6 +16,7 @@ constexpr int STEP = 2 * LANES;  // the elements in a vector of 16-bit numbers
 constexpr int LINE = 64;
 
 INLINE Floats fused(Floats a, Floats b, Floats c);  // a * b + c
+INLINE void accumulate(Floats& sum, Floats a, Floats b);  // the same for a tile, with every operand in a register
 INLINE bool any(Mask mask);
 INLINE Floats widen(const Fp16* p);
 INLINE Four sums(Floats a, Floats b, Floats c, Floats d);  // each one's lanes, added in the same order
@@ -106,11 +108,14 @@ INLINE void with_count(Int count, Use use) {
     use(std::integral_constant<int, MOST>{});
 }
 
+// Not a constant, so that it is loaded when needed: the widest tiles have no register to keep it in.
+__attribute__((used)) Words high_halves = Words{} + 0xFFFF0000;
+
 // Part 0 or 1 of a step's elements, as floats. bf16 splits into even and odd elements, which takes no shuffle.
 INLINE Floats part_of(const float* p, int part) { return load(p + part * LANES); }
 INLINE Floats part_of(const Fp16* p, int part) { return widen(p + part * LANES); }
 INLINE Floats part_of(const Bf16* p, int part) {
-    return (Floats)(part ? load<Words>(p) & 0xFFFF0000 : load<Words>(p) << 16);
+    return (Floats)(part ? load<Words>(p) & high_halves : load<Words>(p) << 16);
 }
 
 // The element of a step that `part_of` puts in a lane.
@@ -126,7 +131,7 @@ struct Dot {
     static constexpr int PARTS = 2;
     static INLINE Floats weights(const W* w, int part) { return part_of(w, part); }
     static INLINE Floats inputs(const float* x, int part) { return part_of(x, part); }
-    static INLINE Floats add(Floats w, Floats x, Floats sum) { return fused(w, x, sum); }
+    static INLINE void add(Floats& sum, Floats w, Floats x) { accumulate(sum, w, x); }
     static INLINE void pack(const float* __restrict x, float* __restrict packed) {
         for (int lane = 0; lane < LANES; ++lane)
             UNROLL for (int part = 0; part < 2; ++part) packed[part * LANES + lane] = x[element<W>(part, lane)];

@@ -102,3 +102,17 @@ def error(actual, expected):
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
     assert actual.shape == expected.shape
     return float((actual - expected).norm() / expected.norm())
+
+
+class _FlatCosts:
+    def record(self, rows, seconds):
+        pass
+
+    def __call__(self, rows):
+        return 1e3
+
+
+def draft_freely(engine):
+    """Make rows look free, as on a large model, so that whether drafts are tried does not depend on a clock."""
+    engine.scheduler.speculator.costs = _FlatCosts()
+    return engine

@@ -6,7 +6,6 @@ import logging
 import os
 import threading
 import time
-import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -70,7 +69,6 @@ class Engine:
         self.startup = {"load": time.perf_counter() - began, "compile": 0.0, "capture": 0.0}
 
         runner = Runner(checkpoint.decoder, checkpoint.ops, self.kv_tokens, enforce_eager)
-        weakref.finalize(self, runner.close)
         speculator = Speculator(lambda rows: checkpoint.ops.bucket(rows, rows)[0]) if speculate else None
         self._timeline = Timeline()
         self.scheduler = Scheduler(runner, Cache(self.kv_tokens), speculator, self._timeline)
@@ -190,6 +188,17 @@ class Engine:
         """Compile and capture now what would otherwise be on first use, and note the times in `startup`."""
         with self._exclusive(), nvtx.annotate("warm-up", domain=DOMAIN):
             self.startup.update(warm_up(self.scheduler))
+
+    @contextmanager
+    def pool_released(self) -> Iterator[None]:
+        """Lend a GPU's KV memory to other work, such as training. Contexts stay valid; no request can run meanwhile."""
+        with self._exclusive():
+            if self.device.type != "cuda":
+                yield
+                return
+            self.scheduler.drop_kv()
+            with self.scheduler.runner.without_pool():
+                yield
 
     def profile(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
         """Write a timeline of the enclosed calls, which opens in Perfetto."""

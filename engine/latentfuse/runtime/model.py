@@ -76,6 +76,7 @@ class Model:
         """Compute a context now. Its `hidden_states` cover the positions after a leading Context."""
         known = len(parts[0]) if parts and isinstance(parts[0], Context) else 0
         context = self._nonempty(parts)
+        self._reader.require_room(len(context))
         if hidden_states and len(context) == known:
             raise ValueError("hidden_states=True needs new tokens or vectors after the context")
         states = await self._submit(
@@ -87,6 +88,7 @@ class Model:
 
     async def keys_and_values(self, context: Context) -> Tensor:
         """A copy of the context's KV: [layers, 2, kv_heads, positions, head_dim]."""
+        self._reader.require_room(len(context))
         kv = self._scheduler.runner.kv
         request = Prefill(
             self.context(context), lambda slots, _: kv[:, :, :, to_device(slots, kv.device)], len(context)

@@ -40,7 +40,6 @@ class PromptReader:
                 raise ValueError("a Context can only come first in a prompt, as its KV depends on what precedes it")
             else:
                 context = part
-        self.require_room(len(context))
         return context
 
     def require_room(self, prompt: int, extra: int = 0, what: str = "") -> None:

@@ -1,7 +1,7 @@
 """Runs a batch through the decoder: short steps as captured graphs on static buffers, long ones eagerly."""
 
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from latentfuse_kernels.arguments import Attention, Layout, Plan
 
 GRAPH_TABLE_SLOTS = 1 << 22  # a step that reads more is long enough to hide its launches
 GRAPHS_KEPT = 256
+Graph = Callable[[], tuple[Tensor, Tensor]]
 
 
 class Runner:
@@ -29,11 +30,20 @@ class Runner:
         self._words = torch.zeros(8 * self.graph_rows + 4 * ops.graph_partials, dtype=torch.int32, device=self.device)
         self._table = torch.zeros(GRAPH_TABLE_SLOTS if self.graph_rows else 0, dtype=torch.int32, device=self.device)
         self._vectors = torch.zeros(max(self.graph_rows, 1), spec.hidden, dtype=torch.float32, device=self.device)
-        self._graph = lru_cache(GRAPHS_KEPT)(self._capture)
+        self._graphs: dict[tuple[int, int], Graph] = {}  # in order of last use
 
-    def close(self) -> None:
-        """Drop the graphs, which refer back to the runner, so that its memory need not wait for a collection."""
-        self._graph.cache_clear()
+    @contextmanager
+    def without_pool(self) -> Iterator[None]:
+        shape, dtype = self.kv.shape, self.kv.dtype
+        self._graphs.clear()  # they hold the pool's address
+        del self.kv, self._layer_kv
+        torch.cuda.empty_cache()
+        try:
+            yield
+        finally:
+            torch.cuda.empty_cache()
+            self.kv = self.ops.allocate(shape, dtype, self.device)
+            self._layer_kv = self.kv.unbind()
 
     def run(self, batch: Batch, previous: Step | None = None) -> Step:
         """Launch a step. Nothing here waits for the device."""
@@ -67,9 +77,17 @@ class Runner:
         hidden, logits = graph() if graph else self._forward(staged, rows, outputs, slots, vectors, plan)
         return Step(self.ops, hidden, logits[: len(batch.outputs)], len(batch), began)
 
-    def _capture(self, rows: int, outputs: int) -> Callable[[], tuple[Tensor, Tensor]]:
-        plan = Plan(partials=self.ops.graph_partials)
-        return self.ops.capture(lambda: self._forward(self._words, rows, outputs, self._table, self._vectors, plan))
+    def _graph(self, rows: int, outputs: int) -> Graph:
+        graph = self._graphs.pop((rows, outputs), None)
+        if graph is None:
+            plan = Plan(partials=self.ops.graph_partials)
+            graph = self.ops.capture(
+                lambda: self._forward(self._words, rows, outputs, self._table, self._vectors, plan)
+            )
+            if len(self._graphs) == GRAPHS_KEPT:
+                del self._graphs[next(iter(self._graphs))]
+        self._graphs[rows, outputs] = graph
+        return graph
 
     def _forward(
         self, words: Tensor, rows: int, outputs: int, table: Tensor, vectors: Tensor, plan: Plan

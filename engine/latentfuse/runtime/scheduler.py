@@ -46,7 +46,7 @@ class Scheduler:
         try:
             self._step()
         except BaseException:
-            self._recover()
+            self.drop_kv()
             raise
 
     def _step(self) -> None:
@@ -133,9 +133,12 @@ class Scheduler:
             self.running.remove(request)
             request.release()
             self._crowded = False
+        if self._unread:  # or it would keep finished requests, and so their contexts' KV, alive
+            owed = [request for request in self._unread[1] if not request.done]
+            self._unread = (self._unread[0], owed) if owed else None
 
-    def _recover(self) -> None:
-        """A step broke off, so any KV may be unwritten. Every context keeps its inputs: drop it all."""
+    def drop_kv(self) -> None:
+        """Start again from the inputs that every context keeps, as when a step broke off with its KV unwritten."""
         self._unread = None
         self.waiting = deque(r for r in dict.fromkeys([*self.running, *self.waiting]) if not r.done)
         self.running = []

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import triton
@@ -36,7 +37,7 @@ class GpuOps(Ops):
     def __init__(self, device: torch.device, batch_invariant: bool = False, target: Target | None = None) -> None:
         self.device, self.batch_invariant = device, batch_invariant
         self.target = target or Target.of(device)
-        self._pool: Any = None
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._stream: Any = None
         self._logits: Any = None  # shared by all graphs, each of which would keep its own
         self._capturing = False
@@ -57,16 +58,16 @@ class GpuOps(Ops):
         return size, size
 
     def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
-        if self._pool is None:
-            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.device)
-        graph = torch.cuda.CUDAGraph()
+        self._stream = self._stream or torch.cuda.Stream(self.device)
+        # Graphs share one memory pool, which lasts as long as any of them.
+        graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in self._graphs), None)
         self._stream.wait_stream(torch.cuda.current_stream())
         self._capturing = True
         try:
             with torch.cuda.stream(self._stream):
                 step()  # compiles, and lets cuBLAS allocate; running a step twice changes nothing
                 # Not torch.cuda.graph, which also collects garbage and empties the allocator's cache.
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     result = step()
                 finally:
@@ -74,6 +75,7 @@ class GpuOps(Ops):
         finally:
             self._capturing = False
             torch.cuda.current_stream().wait_stream(self._stream)
+        self._graphs.add(graph)
 
         def replay() -> Result:
             graph.replay()

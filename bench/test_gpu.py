@@ -1,0 +1,174 @@
+"""The engine on a GPU, on random bf16 weights at published shapes. Needs no network."""
+
+import gc
+import sys
+from functools import partial
+from pathlib import Path
+
+import plain_loops
+import pytest
+import torch
+from measure import gpu_ceilings, race, random_ids, random_model, seconds
+
+from latentfuse import Engine, Question
+from latentfuse.methods import LTPO, LTPOGroup
+from latentfuse.methods.thoughts import Thoughts
+from latentfuse.runtime.drafts import Reader
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import tiny
+
+pytestmark = pytest.mark.gpu
+PROMPT, TOKENS = 64, 1024
+BACKBONES = ["Llama-3.2-3B-Instruct", "Qwen2.5-7B-Instruct", "Qwen3-4B-Instruct-2507", "gemma-3-12b-it"]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return random_model("Qwen3-8B")
+
+
+@pytest.fixture(autouse=True)
+def free_memory():
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def engine_for(model, **options):
+    """Random weights loop, and would accept every draft, so speculation is off unless asked for."""
+    return Engine(model, tokenizer=tiny.tokenizer(), **{"kv_tokens": 16_384, "speculate": False, **options})
+
+
+def step_ms(engine, sequences, tokens=TOKENS, **decoding):
+    """Through `generate`, prefill included."""
+    generate = partial(
+        engine.generate, [random_ids(PROMPT, seed) for seed in range(sequences)], stop_ids=[], **decoding
+    )
+    generate(4)
+    return 1e3 * seconds(lambda: generate(tokens)) / tokens
+
+
+def floor_ms(engine, sequences):
+    """The roofline of a mean step: each matrix at the slower of its bytes and its arithmetic, plus the KV's bytes."""
+    (bandwidth, rate), decoder = gpu_ceilings(), engine.checkpoint.decoder
+    spec, weights = decoder.spec, decoder.weights.step_bytes
+    keys = sum(min(PROMPT + TOKENS / 2, layer.window or TOKENS) for layer in spec.layers)
+    kv = sequences * keys * 4 * spec.kv_heads * spec.head_dim
+    return 1e3 * (max(weights / bandwidth, sequences * weights / rate) + kv / bandwidth)
+
+
+def test_start_up(figures, model):
+    """The first engine of the process; `compile` is short once Triton's cache on disk is warm."""
+
+    def measure():
+        engine = engine_for(model, batch_invariant=True)
+        engine.warm_up()
+        bandwidth, rate = gpu_ceilings()
+        return {f"{name} s": value for name, value in engine.startup.items()} | {
+            "copy TB/s": bandwidth / 1e12,
+            "product TFLOP/s": rate / 1e12,
+        }
+
+    figures(measure)
+
+
+@pytest.mark.parametrize("sequences", [1, 8, 256])
+def test_decode(figures, model, sequences):
+    def measure():
+        found = {}
+        for name, invariant in {"": False, "invariant ": True}.items():
+            if sequences > 8 or not invariant:  # the modes launch the same kernels for few rows
+                engine = engine_for(model, batch_invariant=invariant, kv_tokens=sequences * (PROMPT + TOKENS + 32))
+                found[f"{name}ms"], found["floor ms"] = step_ms(engine, sequences), floor_ms(engine, sequences)
+                del engine
+        return found | {"share of the roofline": found["floor ms"] / found["ms"]}
+
+    figures(measure)
+
+
+@pytest.mark.parametrize("name", BACKBONES)
+def test_backbone(figures, name):
+    def measure():
+        engine = engine_for(random_model(name), kv_tokens=2048)
+        ms, floor = step_ms(engine, 1), floor_ms(engine, 1)
+        return {"ms": ms, "floor ms": floor, "share of the bandwidth": floor / ms}
+
+    figures(measure)
+
+
+def test_speculation_overheads(figures, model, monkeypatch):
+    """Against a plain step: text that does not repeat, and a step that drafts and verifies a tree of 15 in vain."""
+
+    def measure():
+        hot = {"tokens": 384, "temperature": 100.0}
+        plain, engine = step_ms(engine_for(model), 1, **hot), engine_for(model, speculate=True)
+        engine.warm_up()
+        idle = step_ms(engine, 1, **hot)
+        speculator, predict = tiny.draft_freely(engine).scheduler.speculator, Reader.predict
+        observe, sizes = speculator.observe, []
+        monkeypatch.setattr(Reader, "predict", lambda *given: predict(*given) | {5: 0.6, 6: 0.2, 7: 0.1})
+        speculator.observe = lambda step, parts: [sizes.append(step.rows), observe(step, parts), speculator.restart()]
+        verifying = step_ms(engine, 1, **hot)
+        assert sizes.count(16) > 360
+        return {"sampled ms": plain, "no repeats / plain": idle / plain, "16 verified rows / plain": verifying / plain}
+
+    figures(measure)
+
+
+def test_ltpo_step(figures, model):
+    def measure():
+        engine, question, steps = engine_for(model), Question("Why?", max_new_tokens=1), 40
+        layout = engine.run(lambda it: _lay_out(question, it))
+        head, cached = layout.head.token_ids(), plain_loops.Cached(model, layout.head.token_ids())
+        times = race(
+            {
+                "decode": lambda: engine.generate([layout.head], steps, stop_ids=[]),
+                "none": lambda: engine.solve([question], LTPO(steps=1)),
+                "1 candidate": lambda: engine.solve([question], LTPO(steps=steps + 1)),
+                "8 candidates": lambda: engine.solve([question], LTPOGroup(steps=steps + 1)),
+            },
+            rounds=3,
+        )
+        ours = {name: (times[name] - times["none"]) / steps for name in ("1 candidate", "8 candidates")}
+        theirs = race(
+            {
+                "plain loop": lambda: plain_loops.ltpo(model, head, layout.start, layout.tail, 5),
+                "cached loop": lambda: [cached.score(layout.rows(layout.start[None])) for _ in range(5)],
+                "decode": lambda: cached.decode(5),
+            },
+            rounds=3,
+        )
+        return (
+            {"prompt tokens": len(head), "decode ms": 1e3 * times["decode"] / steps}
+            | {f"{name} / decode": value * steps / times["decode"] for name, value in ours.items()}
+            | {f"transformers' {name} ms": 200 * value for name, value in theirs.items()}
+        )
+
+    figures(measure)
+
+
+async def _lay_out(question, model):
+    return Thoughts.lay_out(question, model, 8)
+
+
+@pytest.mark.parametrize(("prompts", "length"), [(64, 128), (1, 8000)])
+def test_prefill(figures, model, prompts, length):
+    def measure():
+        ids = [random_ids(length, seed) for seed in range(prompts)]
+        engines = {"engine": engine_for(model), "invariant": engine_for(model, batch_invariant=True)}
+        contenders = {name: partial(engine.generate, ids, 1) for name, engine in engines.items()}
+        contenders["transformers"] = partial(model, torch.tensor(ids, device="cuda"), logits_to_keep=1)
+        return {f"{name} tokens/s": prompts * length / value for name, value in race(contenders, rounds=3).items()}
+
+    figures(measure)
+
+
+def test_memory(figures, model):
+    def measure():
+        before = torch.cuda.memory_allocated()
+        engine = engine_for(model, kv_tokens=1000 + 8 * 9)
+        beyond = torch.cuda.memory_allocated() - before - engine.scheduler.runner.kv.nbytes
+        engine.score(random_ids(1000), torch.randn(8, 9, 4096))  # in a pool with no room for a copy of the prompt
+        return {"MB beyond the shared weights and the pool": beyond / 1e6}
+
+    figures(measure)

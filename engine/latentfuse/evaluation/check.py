@@ -1,0 +1,91 @@
+"""Compares the engine with transformers, on the user's own model and hardware."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latentfuse.model.checkpoint import load_transformers
+from latentfuse.question import Question
+from latentfuse.runtime.engine import Engine
+from latentfuse.runtime.step import Mark
+
+QUESTION = Question("A shelf holds 14 jars with 6 plums in each. Then 19 plums are eaten. How many are left?")
+NEW_TOKENS = 24
+FP32_ERROR = 1e-4
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    measured: str
+    passed: bool
+
+
+@torch.no_grad()
+def compare(model: str, dtype: str = "auto", device: str = "auto", **options: Any) -> list[Finding]:
+    """Errors are against transformers in fp32. In half precision they may be twice those of transformers' own."""
+    engine = Engine(model, dtype, device, **{**options, "kv_tokens": 1024})
+    has_text = engine.chat.tokenizer is not None
+    prompt = engine.chat.ask(QUESTION) if has_text else list(range(3, 67))
+    engine.generate([prompt], 2)
+    began = Mark(engine.device)
+    [output] = engine.generate([prompt], NEW_TOKENS, stop_ids=[], hidden_states=NEW_TOKENS)
+    seconds = Mark(engine.device).since(began)
+    inputs = engine.embed(prompt + output.token_ids[:-1])
+    noise = engine.checkpoint.ops.perturb(inputs[-4:].float(), engine.checkpoint.embedding_rms, 0, 0, 1)
+    candidate = noise.to(engine.dtype)
+    context = engine.prefill(prompt, hidden_states=True)
+    ours = context.hidden_states, output.hidden_states, engine.score(context, candidate, logits=True).logits
+    place, precision = engine.device, engine.dtype
+    del engine, context  # the weights are held once at a time
+
+    reference = load_transformers(model, precision).to(place)
+    began = Mark(place)
+    fixed = {"do_sample": False, "repetition_penalty": 1.0, "min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+    reference.generate(inputs_embeds=inputs[None, : len(prompt)], **fixed)
+    their_seconds = Mark(place).since(began)
+    theirs = _results(reference, inputs, len(prompt), candidate)
+    _widen_layer_by_layer(reference)
+    exact = _results(reference, inputs.float(), len(prompt), candidate.float())
+
+    names = "prefill: hidden states", "decoding: hidden states", "scoring: logits"
+    findings = list(_errors(names, ours, theirs, exact, precision))
+    findings.append(_greedy(output.token_ids, theirs[-1], exact[-1]))
+    speed = f"{seconds:.2f} s, transformers {their_seconds:.2f} s"
+    return [*findings, Finding(f"prefill and {NEW_TOKENS} tokens", speed, True)]
+
+
+def _results(model: Any, inputs: Tensor, prompt: int, candidate: Tensor) -> tuple[Tensor, ...]:
+    """The hidden states of the prompt and of decoding, and the logits of the candidate and of decoding."""
+    body, head = model.get_decoder(), model.get_output_embeddings()
+    hidden = body(inputs_embeds=inputs[None], use_cache=False).last_hidden_state[0]
+    scored = body(inputs_embeds=torch.cat([inputs[None, :prompt], candidate], 1), use_cache=False).last_hidden_state
+    return hidden[:prompt], hidden[prompt - 1 :], head(scored[:, prompt:]), head(hidden[prompt - 1 :])
+
+
+def _widen_layer_by_layer(model: Any) -> None:
+    """Compute in fp32 without holding the whole model in it."""
+    body, dtype = model.get_decoder(), model.dtype
+    for module in [*body.layers, body.norm, model.get_output_embeddings()]:
+        module.register_forward_pre_hook(lambda module, _: module.float() and None)
+        module.register_forward_hook(lambda module, *_: module.to(dtype) and None)
+
+
+def _errors(names: tuple[str, ...], ours: Any, theirs: Any, exact: Any, dtype: torch.dtype) -> Iterator[Finding]:
+    for name, mine, other, truth in zip(names, ours, theirs, exact, strict=False):
+        error, their_error = (float((it.float() - truth).norm() / truth.norm()) for it in (mine, other))
+        if dtype == torch.float32:
+            yield Finding(name, f"error {error:.1e}, limit {FP32_ERROR:.0e}", error <= FP32_ERROR)
+        else:
+            yield Finding(name, f"error {error:.1e}, transformers {their_error:.1e}", error <= 2 * their_error)
+
+
+def _greedy(tokens: list[int], their_logits: Tensor, exact_logits: Tensor) -> Finding:
+    """A token may differ from fp32's only where the two lie closer than transformers' own rounding."""
+    shortfall = exact_logits.max(-1).values - exact_logits[range(len(tokens)), tokens]
+    rounding = (their_logits.float() - exact_logits).abs().max(-1).values.clamp(min=FP32_ERROR)
+    measured = f"{int((shortfall == 0).sum())} of {len(tokens)} equal to fp32's"
+    return Finding("decoding: greedy tokens", measured, bool((shortfall <= 2 * rounding).all()))

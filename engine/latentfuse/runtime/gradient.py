@@ -1,0 +1,173 @@
+"""Scores that autograd can differentiate: the decoder on the reference ops, over the prompt's cached KV."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from latentfuse.runtime.batch import Batch
+from latentfuse.runtime.context import Context
+from latentfuse.runtime.linear import Linear, project
+from latentfuse.runtime.requests import Request, Scores
+from latentfuse.runtime.runner import Runner
+from latentfuse.runtime.step import Step, to_device
+from latentfuse_kernels import Ops
+from latentfuse_kernels.arguments import Attention, Ints
+from latentfuse_kernels.reference import rotated_qkv
+
+Result = TypeVar("Result")
+Objective = Callable[[Scores], Tensor]
+
+# What one backward pass may keep alive, beside the pool: rows' activations, and copies of their prompts' KV.
+PASS_ROWS, PASS_SLOTS = 256, 8192
+
+
+class _KernelProducts(TorchFunctionMode):
+    """Sends the reference ops' products to the kernels, which for a few rows on a CPU are far faster than torch."""
+
+    def __init__(self, ops: Ops) -> None:
+        super().__init__()
+        self._project = partial(project, ops)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not F.linear:
+            return function(*args, **kwargs or {})
+        x, weight, bias = (*args, None)[:3]
+        product = Linear.apply(self._project, x, weight)
+        return product if bias is None else product + bias
+
+
+def differentiable_scores(runner: Runner, tables: list[Ints], candidates: Tensor) -> tuple[Tensor, Tensor]:
+    """Logits and final hidden states, in fp32, of [B, n, hidden] candidates, each after the slots of its table."""
+    count, rows, _ = candidates.shape
+    longest = max(map(len, tables))
+    padded = np.stack([np.pad(table, (longest - len(table), 0), constant_values=-1) for table in tables])
+    slots = to_device(padded.astype(np.int64), runner.device)
+    present = torch.cat([slots >= 0, slots.new_ones(count, rows, dtype=torch.bool)], 1)
+    positions = (present.cumsum(1) - 1)[:, longest:].flatten()
+    columns = torch.arange(longest + rows, device=runner.device)
+    distance = columns[longest:, None] - columns
+    masks = {
+        window: (present[:, None] & (distance >= 0) & (distance < (window or len(columns))))[:, None, None]
+        for window in {layer.window for layer in runner.decoder.spec.layers}
+    }
+    stored, unset = slots.clamp(min=0), slots[:, :, None] < 0
+
+    def attend(index: int, layer: Attention, x: Tensor) -> Tensor:
+        q, k, v = (
+            part.unflatten(0, (count, rows)).transpose(1, 2).float() for part in rotated_qkv(x, layer, positions)
+        )
+        past_k, past_v = runner.kv[index][:, :, stored].masked_fill(unset, 0).transpose(1, 2)
+        # A group's queries stand in a row, so that its keys are never copied for each of them.
+        grouped = q.reshape(count, layer.kv_heads, -1, layer.head_dim) * layer.scale
+        weights = (grouped @ torch.cat([past_k, k], 2).mT).unflatten(2, (-1, rows))
+        weights = weights.where(masks[layer.window], -torch.inf).softmax(-1).flatten(2, 3)
+        mixed = (weights @ torch.cat([past_v, v], 2)).view(q.shape)
+        return mixed.transpose(1, 2).reshape(count * rows, -1)
+
+    head = runner.decoder.weights.head
+    with _KernelProducts(runner.ops) if head.is_cpu else nullcontext():
+        hidden = runner.decoder.forward(candidates.flatten(0, 1).to(head.dtype).float(), Ops(), attend)
+    logits = Linear.apply(partial(project, runner.ops), hidden, head)
+    return logits.unflatten(0, (count, rows)), hidden.float().unflatten(0, (count, rows))
+
+
+def _scores(logits: Tensor, hidden: Tensor, top_k: int) -> Scores:
+    values, ids = logits.topk(top_k)
+    return Scores(values - logits.logsumexp(-1, keepdim=True), ids.int(), logits, hidden)
+
+
+class _Differentiated(Request[Result]):
+    phase = "gradient"
+
+    def __init__(self, context: Context, candidates: Tensor, top_k: int, runner: Runner) -> None:
+        super().__init__(context)
+        self._candidates, self._top_k, self._runner = candidates, top_k, runner
+
+    @property
+    def _tables(self) -> list[Ints]:
+        return [self._table] * len(self._candidates)
+
+
+class DifferentiableScore(_Differentiated[Scores]):
+    """Scores whose graph leads back to the caller's candidates."""
+
+    def launched(self, step: Step | None) -> None:
+        if not self._unfilled:
+            with torch.enable_grad():
+                self.finish(_scores(*differentiable_scores(self._runner, self._tables, self._candidates), self._top_k))
+
+
+class Gradient(_Differentiated[tuple[Tensor, Tensor]]):
+    """An objective's values and gradients. The requests that are ready in one step share their passes."""
+
+    _ready: WeakKeyDictionary[Batch, list[Gradient]] = WeakKeyDictionary()
+
+    def __init__(self, context: Context, candidates: Tensor, top_k: int, runner: Runner, objective: Objective) -> None:
+        super().__init__(context, candidates, top_k, runner)
+        self._objective = objective
+        self._peers: list[Gradient] = []
+
+    def forget(self) -> Ints | list[int]:
+        self._peers.clear()
+        return super().forget()
+
+    def _schedule_own(self, batch: Batch) -> bool:
+        self._peers = self._ready.setdefault(batch, [])
+        self._peers.append(self)
+        return True
+
+    def launched(self, step: Step | None) -> None:
+        peers = self._peers.copy()
+        self._peers.clear()
+        with torch.inference_mode(False), torch.enable_grad():
+            for group in self._passes(peers):
+                self._differentiate(group)
+
+    @staticmethod
+    def _passes(requests: list[Gradient]) -> Iterator[list[Gradient]]:
+        group: list[Gradient] = []
+        for request in sorted(requests, key=lambda it: (it._candidates.shape[1], len(it.context))):
+            count, rows = sum(len(it._candidates) for it in [*group, request]), request._candidates.shape[1]
+            fits = count * rows <= PASS_ROWS and count * len(request.context) <= PASS_SLOTS
+            if group and not (fits and rows == group[0]._candidates.shape[1]):
+                yield group
+                group = []
+            group.append(request)
+        if group:
+            yield group
+
+    def _differentiate(self, group: list[Gradient]) -> None:
+        sizes = [len(request._candidates) for request in group]
+        candidates = torch.cat([request._candidates for request in group]).requires_grad_()
+        outputs = differentiable_scores(self._runner, [table for it in group for table in it._tables], candidates)
+        values: dict[Gradient, Tensor] = {}
+        for request, logits, hidden in zip(group, *(output.split(sizes) for output in outputs), strict=True):
+            try:
+                values[request] = request._evaluate(_scores(logits, hidden, request._top_k))
+            except Exception as error:  # it fails its own request alone
+                request.finish(error)
+        if values:
+            [gradients] = torch.autograd.grad([value.sum() for value in values.values()], candidates)
+            for request, gradient in zip(group, gradients.split(sizes), strict=True):
+                if request in values:
+                    request.finish((values[request].detach(), gradient))
+
+    def _evaluate(self, scores: Scores) -> Tensor:
+        values, count = self._objective(scores), len(self._candidates)
+        if not isinstance(values, Tensor) or not values.requires_grad:
+            raise ValueError(
+                "the objective has no gradient; compute it from the Scores with torch ops, without .item()"
+            )
+        if values.numel() != count:
+            raise ValueError(f"the objective must give {count} values, one a candidate, not shape {list(values.shape)}")
+        return values.float().reshape(-1)

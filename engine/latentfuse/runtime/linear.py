@@ -1,0 +1,47 @@
+"""A differentiable product with a weight matrix, whose forward pass runs on the engine's kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latentfuse_kernels import Ops
+
+BLOCK = 1 << 18  # weights that are widened at a time, so that they stay in cache
+
+
+def project(ops: Ops, x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T` in fp32, for [rows, inputs] `x`."""
+    return ops.logits(x.contiguous(), torch.arange(len(x), dtype=torch.int32, device=x.device), weight)
+
+
+class Linear(torch.autograd.Function):
+    """Gives `forward(x, weight)`, a fast way to `x @ weight.T` for [rows, inputs] `x`, that product's gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, forward: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.dtype = x.dtype
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        return forward(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        _, for_x, for_weight = ctx.needs_input_grad
+        return (
+            None,
+            _product(gradient, weight).to(ctx.dtype) if for_x else None,
+            _product(gradient.T, x).to(weight.dtype) if for_weight else None,
+        )
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`. Without bf16 instructions, torch's 16-bit product on a CPU is many times slower than widening."""
+    native = b.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16")
+    if not b.is_cpu or b.dtype == torch.float32 or native:
+        return a.to(b.dtype) @ b
+    rows = max(BLOCK // b.shape[1], 1)
+    total = a.new_zeros(len(a), b.shape[1], dtype=torch.float32)
+    for left, right in zip(a.float().split(rows, 1), b.split(rows), strict=True):
+        total.addmm_(left, right.float())
+    return total

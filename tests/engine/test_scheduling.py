@@ -1,0 +1,179 @@
+"""A full pool, failures, interruptions and threads."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from latentfuse import Question, Solution
+from latentfuse.methods import LTPO, CoT
+from latentfuse.runtime.cache import Cache, Residence
+from latentfuse.runtime.generation import Feedback
+
+
+@pytest.fixture(params=[False, True], ids=["read at once", "read late"])
+def make_engine(request):
+    def make(**options):
+        engine = tiny.engine(**options)
+        engine.scheduler.read_late = request.param
+        return engine
+
+    return make
+
+
+def test_three_fit_a_small_pool_in_turn_and_the_fourth_names_the_limit(make_engine):
+    engine, prompts = make_engine(kv_tokens=64), [tiny.ids(count, seed) for seed, count in enumerate((10, 10, 10, 70))]
+    *finished, refused = engine.generate(prompts, 30, stop_ids=[], return_exceptions=True)
+    assert [output.token_ids for output in finished] == [tiny.greedy(tiny.model(), p, 30, ()) for p in prompts[:3]]
+    assert "needs 100 KV slots but the pool has 64" in str(refused)
+    assert engine.kv_tokens_used == 0
+
+
+def test_vectors_evicted_in_mid_answer(make_engine, monkeypatch):
+    engine, prompts = make_engine(kv_tokens=70), [tiny.vectors(6, 64, seed=seed) for seed in range(3)]
+    preempt, preempted = engine.scheduler._preempt, []
+    monkeypatch.setattr(engine.scheduler, "_preempt", lambda: preempted.append(preempt()))
+    outputs = engine.generate(prompts, 45, stop_ids=[])
+    assert preempted
+    assert [output.token_ids for output in outputs] == [tiny.greedy(tiny.model(), p, 45, ()) for p in prompts]
+
+
+@dataclass
+class Raising:
+    error: BaseException
+
+    async def solve(self, question, model):
+        context = await model.prefill(question.text)
+        if question.text == "bad":
+            await model.gather([model.generate(context, max_new_tokens=50), self.fail(model, context)])
+        return Solution(await model.generate(context, max_new_tokens=9))
+
+    async def fail(self, model, context):
+        await model.generate(context, max_new_tokens=3)
+        raise self.error
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError("mine"), KeyboardInterrupt("mine")])
+def test_a_method_that_raises(make_engine, error):
+    engine = make_engine()
+    with pytest.raises(type(error), match="mine") as caught:
+        engine.solve(["good", "bad"], Raising(error))
+    assert engine.kv_tokens_used == 0
+    [alone] = engine.solve(["good"], Raising(error))
+    assert alone.token_ids == tiny.greedy(tiny.model(), tiny.tokenizer().encode("good"), 9)
+    assert not isinstance(error, Exception) or caught.value.results[0].token_ids == alone.token_ids
+
+
+def test_a_reward_that_raises(make_engine):
+    engine = make_engine()
+    with pytest.raises(ZeroDivisionError):
+        engine.solve(["Why?"], LTPO(reward=lambda scores: 1 / 0))
+    assert engine.kv_tokens_used == 0
+
+
+@pytest.mark.parametrize("at_step", [1, 4])
+def test_ctrl_c_in_mid_step(make_engine, at_step):
+    engine, prompt = make_engine(), tiny.ids(12)
+    kept, runner, steps = engine.prefill(prompt), engine.scheduler.runner, iter(range(1, 999))
+    run = runner.run
+
+    def interrupted(*arguments):
+        if next(steps) == at_step:
+            raise KeyboardInterrupt
+        return run(*arguments)
+
+    runner.run = interrupted
+    with pytest.raises(KeyboardInterrupt) as caught:
+        engine.generate([kept, tiny.ids(30)], 20)
+    assert caught and engine.kv_tokens_used == 0
+    assert engine.generate([kept], 10)[0].token_ids == tiny.greedy(tiny.model(), prompt, 10)
+
+
+def test_an_abandoned_stream_frees_its_kv(make_engine):
+    engine = make_engine()
+    stream = engine.stream([Question("a", max_new_tokens=2), Question("b", max_new_tokens=500)], CoT())
+    assert next(stream)[0] == 0
+    stream.close()
+    assert engine.kv_tokens_used == 0
+
+
+def test_threads_share_the_engine(make_engine):
+    engine, prompts = make_engine(kv_tokens=100), [tiny.ids(5 + seed, seed) for seed in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        outputs = list(pool.map(lambda prompt: engine.generate([prompt], 20)[0].token_ids, prompts))
+    assert outputs == [tiny.greedy(tiny.model(), prompt, 20) for prompt in prompts]
+    assert engine.kv_tokens_used == 0
+
+
+def test_the_profile_is_a_timeline_of_questions_and_steps(tmp_path):
+    engine = tiny.engine()
+    with engine.profile(tmp_path / "timeline.json"):
+        [solution] = engine.solve([Question("Why?", id="q7")], LTPO(steps=3), max_new_tokens=4)
+    events = json.loads((tmp_path / "timeline.json").read_text())["traceEvents"]
+    tracks = {event["args"]["name"]: event["tid"] for event in events if event["ph"] == "M"}
+    bars = {name: [e["name"] for e in events if e["ph"] == "X" and e["tid"] == tid] for name, tid in tracks.items()}
+    assert [name for name in bars["question q7"] if name != "method"] == ["score"] * 3 + ["generate"]
+    assert bars["steps"][:4] == ["score"] * 3 + ["generate"]
+    assert set(engine.phase_seconds()) == {"score", "generate", "between steps"}
+    assert sum(solution.phases.values()) == pytest.approx(solution.seconds)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.tuples(st.sampled_from(["take", "unpin", "drop"]), st.integers(0, 12)), max_size=60))
+def test_no_slot_is_ever_lost_or_held_twice(actions):
+    cache, held = Cache(32), []
+    for action, number in actions:
+        pinned = {residence: residence.slots.tolist() for residence in held if residence.pins}
+        if action == "take":
+            slots = cache.take(number)
+            assert (slots is None) == (number > 32 - sum(map(len, pinned.values())))
+            if slots is not None:
+                held.append(Residence())
+                cache.adopt(held[-1], slots)
+                cache.pin(held[-1])
+            assert all(residence.slots.tolist() == slots for residence, slots in pinned.items())
+        elif held:
+            residence = held[number % len(held)]
+            residence.pins = 0
+            if action == "drop":
+                held.remove(residence)
+                cache.abandoned.append(residence)
+        free = cache.free
+        assert sorted([*cache._stack[:free], *(slot for it in held for slot in it.slots)]) == list(range(32))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_forks_in_a_tight_pool_equal_a_roomy_run(seed):
+    """Each job forks any earlier context at any point, and then scores, generates or prefills on it."""
+
+    async def job(model, contexts, random):
+        parent = contexts[random.integers(len(contexts))]
+        extra = tiny.ids(random.integers(1, 9), int(random.integers(99)))
+        extra = extra if random.random() < 0.6 else tiny.vectors(len(extra), 64, seed=extra[0])
+        context = model.context(parent.cut(min(random.integers(len(parent) + 1), 24)), extra)
+        contexts.append(context)
+        kind, count = random.integers(4), int(random.integers(1, 9))
+        if kind == 0:
+            return (await model.score(context, tiny.vectors(count, 3, 64))).confidence.cpu()
+        if kind == 1:
+            return (await model.prefill(context, tiny.ids(count), hidden_states=True)).hidden_states.cpu()
+        feedback = [None, Feedback("soft", 2), Feedback("hidden", 2)][count % 3]
+        options = {"temperature": float(kind - 2), "key": count, "feedback": feedback, "keep_context": True}
+        first = await model.generate(context, max_new_tokens=2 * count, **options)
+        return torch.tensor(first.token_ids + (await model.generate(first.context, max_new_tokens=4)).token_ids)
+
+    async def jobs(model):
+        contexts = [model.context(tiny.ids(10))]
+        return await model.gather(job(model, contexts, np.random.default_rng([seed, index])) for index in range(25))
+
+    tight = tiny.engine(kv_tokens=56 + 4 * seed)
+    tight.scheduler.max_rows, tight.scheduler.read_late = [5, 16, 512][seed % 3], seed % 2 == 1
+    tiny.draft_freely(tight)
+    torch.testing.assert_close(tight.run(jobs), tiny.engine(speculate=False).run(jobs), atol=1e-4, rtol=1e-4)
+    assert tight.kv_tokens_used == 0

@@ -1,12 +1,26 @@
 """A user's methods and reward, named on the command line as own_methods:Name."""
 
+import json
 import os
 import signal
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from latentfuse import Solution
+from latentfuse.methods.learning import Learning
+
+
+def meet_mishap(*names):
+    for name in names:
+        if (mishap := Path(os.environ["MISHAPS"], name)).exists():
+            mishap.unlink()
+            if "kill" in name:
+                time.sleep(0.2)  # earlier answers are on their way to the disk
+                os.kill(os.getpid(), signal.SIGKILL)
+            if "interrupt" in name:
+                signal.raise_signal(signal.SIGINT)
+            raise RuntimeError("bad luck [/red]")
 
 
 @dataclass(frozen=True)
@@ -18,15 +32,56 @@ class Unlucky:
     async def solve(self, question, model):
         prompt, tokens = model.chat.ask(question), question.max_new_tokens
         output = await model.generate(prompt, max_new_tokens=tokens, temperature=self.temperature, key=question.key())
-        for mishap in Path(os.environ["MISHAPS"]).iterdir() if question.id == "5" else ():
-            mishap.unlink()
-            if mishap.name == "kill":
-                time.sleep(0.2)  # earlier answers are on their way to the disk
-                os.kill(os.getpid(), signal.SIGKILL)
-            if mishap.name == "interrupt":
-                signal.raise_signal(signal.SIGINT)
-            raise RuntimeError("bad luck [/red]")
+        if question.id == "5":
+            meet_mishap("kill", "interrupt", "raise")
         return Solution(output, {"first": output.token_ids[0]})
+
+
+@dataclass(frozen=True)
+class Collector(Unlucky):
+    """Learns, in waves of three, the first token of each answer. A trace shows what its question knew."""
+
+    known: tuple[int, ...] = ()
+
+    async def solve(self, question, model):
+        solution = await super().solve(question, model)
+        return replace(solution, trace=solution.trace | {"known": self.known})
+
+    def learning(self, folder):
+        folder.mkdir(exist_ok=True)
+        return Collection(folder)
+
+
+@dataclass
+class Collection(Learning):
+    folder: Path
+
+    @property
+    def known(self):
+        return json.loads((self.folder / "known").read_text()) if (self.folder / "known").exists() else []
+
+    @property
+    def done(self):
+        return len(self.known)
+
+    def next_wave(self, total):
+        return range(self.done, min(total, self.done + 3))
+
+    def begin(self, engine, total):
+        pass
+
+    def snapshot(self, engine):
+        return Collector(known=tuple(self.known))
+
+    def keep(self, index, solution):
+        (self.folder / str(index)).write_text(str(solution.trace["first"]))
+        return solution
+
+    def commit(self, engine, wave):
+        if wave.stop == 8:
+            meet_mishap("interrupt-last-commit", "kill-last-commit")
+        kept = [int(file.read_text()) if (file := self.folder / str(index)).exists() else None for index in wave]
+        (self.folder / "known").write_text(json.dumps(self.known + kept))
 
 
 @dataclass(frozen=True)

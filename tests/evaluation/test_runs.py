@@ -135,12 +135,42 @@ def test_profile_writes_a_timeline(run, capsys):
     assert "time by phase" in capsys.readouterr().err
 
 
-def test_two_workers_on_ray_one_of_them_killed(run, unbroken):
+LEARNER = ("--method", "own_methods:Collector")
+
+
+def assert_learned_in_order(run, unbroken):
+    firsts = [record["trace"]["first"] for record in unbroken]
+    known = [record["trace"]["known"] for record in run.records("own_methods.Collector")]
+    assert known == [firsts[: index // 3 * 3] for index in range(8)]
+    assert json.loads((run.folder / "own_methods.Collector/memory/known").read_text()) == firsts
+
+
+@pytest.mark.parametrize(("mishap", "status"), [("interrupt", 130), ("interrupt-last-commit", 130), ("raise", 1)])
+def test_a_learner_resumes_to_the_same_records_and_memory(run, unbroken, mishap, status):
+    (run.mishaps / mishap).touch()
+    assert run(*LEARNER) == status
+    assert run(*LEARNER) == 0
+    assert_learned_in_order(run, unbroken)
+
+
+def test_a_learner_passes_over_a_question_that_fails_twice(run, capsys):
+    for stored in (5, 7):
+        (run.mishaps / "raise").touch()
+        assert (run(*LEARNER), len(run.records("own_methods.Collector"))) == (1, stored)
+    assert (run(*LEARNER), len(run.records("own_methods.Collector"))) == (0, 8)
+    (run.folder / "own_methods.Collector/samples.jsonl").unlink()
+    assert run(*LEARNER) == 2
+    assert "whose answers are gone" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("mishap", ["kill", "kill-last-commit"])
+def test_two_workers_on_ray_one_of_them_killed(run, unbroken, mishap):
     pytest.importorskip("ray")
     assert run() == 0
     run.samples.write_text(run.samples.read_text().partition("\n")[0] + "\n")  # begun with one worker
-    (run.mishaps / "kill").touch()
-    done = run.spawn("--workers", 2, "--concurrency", 1)
+    (run.mishaps / mishap).touch()
+    done = run.spawn("--workers", 2, "--concurrency", 1, "--method", "own_methods:Unlucky,own_methods:Collector")
     assert done.returncode == 0, done.stderr
     assert "A worker was lost" in done.stderr
     assert run.untimed() == unbroken
+    assert_learned_in_order(run, unbroken)

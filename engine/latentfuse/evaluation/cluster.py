@@ -72,7 +72,13 @@ class Cluster:
         return first | {"hardware": first["hardware"] | {"hardware": "; ".join(kinds)}}
 
     def begin(self, *arguments: Any) -> None:
-        self._tell_all("begin", *arguments)
+        for actor, call in [(actor, actor.begin.remote(*arguments)) for actor in self.actors]:
+            self._result(actor, call)
+
+    def next_wave(self, *arguments: Any) -> range:
+        while (wave := self._result(self.actors[0], self.actors[0].next_wave.remote(*arguments))) is None:
+            pass
+        return wave
 
     def solve(self, wave: Wave) -> Generator[tuple[int, Outcome], None, None]:
         """Deals the questions out in turn. Those that a dead worker held are dealt again to the others."""
@@ -96,14 +102,17 @@ class Cluster:
                         del waiting[index]
                         yield index, outcome
 
-    def _tell_all(self, name: str, *arguments: Any) -> None:
+    def _result(self, actor: Any, call: Any) -> Any:
+        """None if the worker died. An error that it raised is raised here."""
         import ray
 
-        for actor, call in [(actor, getattr(actor, name).remote(*arguments)) for actor in self.actors]:
-            try:
-                ray.get(call)
-            except ray.exceptions.RayError as error:
-                self._drop(actor, error)
+        try:
+            return ray.get(call)
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from None
+        except ray.exceptions.RayError as error:
+            self._drop(actor, error)
+            return None
 
     def _drop(self, actor: Any, error: Exception) -> None:
         self.actors.remove(actor)

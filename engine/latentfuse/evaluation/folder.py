@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from latentfuse.evaluation.settings import InputError
 
@@ -59,6 +59,11 @@ class RunFolder:
     def errors(self) -> Path:
         return self.path / "errors.jsonl"
 
+    @property
+    def memory(self) -> Path:
+        """A learning method's state. Absolute, since workers open it too."""
+        return self.path.absolute() / "memory"
+
     def results(self) -> dict[str, Any]:
         file = self.path / "results.json"
         try:
@@ -96,15 +101,14 @@ class RunFolder:
     def records(self) -> Iterator[dict[str, Any]]:
         return (record for _, _, record in self._lines())
 
-    @contextmanager
-    def appending(self) -> Iterator[IO[bytes]]:
-        """The samples, open after the last whole record."""
-        end = max((offset + len(line) for offset, line, _ in self._lines()), default=0)
-        with open(self.samples, "ab") as file:
-            file.truncate(end)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
+    def end_of_records(self) -> int:
+        return max((offset + len(line) for offset, line, _ in self._lines()), default=0)
+
+    def take_failures(self) -> set[int]:
+        """The questions that failed in the last attempt, whose errors.jsonl is removed."""
+        lines = self.errors.read_bytes().split(b"\n")[:-1] if self.errors.exists() else []
+        self.errors.unlink(missing_ok=True)
+        return {json.loads(line)["index"] for line in lines}
 
     def sort(self) -> None:
         """Puts the records in the questions' order, so that a finished run does not show how it was scheduled."""

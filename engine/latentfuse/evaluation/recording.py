@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from latentfuse.evaluation.folder import RunFolder, json_line, locked, replace_file, stored_methods
 from latentfuse.evaluation.grading import grade
@@ -23,47 +24,52 @@ def graded(problem: Problem, outcome: Outcome) -> dict[str, Any]:
     return vars(grade(problem, outcome["response"], outcome["finish_reason"]))
 
 
-def record_all(
-    folder: RunFolder,
-    problems: Sequence[Problem],
-    outcomes: Iterable[tuple[int, Outcome]],
-    on_record: Callable[[dict[str, Any]], None],
-) -> int:
-    """Failures go to errors.jsonl, so that the next attempt runs them again. Returns their number."""
-    writes: deque[Future[None]] = deque()
-    broken = False
+class Recorder:
+    """Failures go to errors.jsonl, so that the next attempt runs them again."""
 
-    def write(index: int, outcome: Outcome) -> None:
-        nonlocal broken
-        if broken:  # nothing may follow half a line
+    def __init__(
+        self, folder: RunFolder, problems: Sequence[Problem], on_record: Callable[[dict[str, Any]], None]
+    ) -> None:
+        self.folder, self.problems, self.on_record = folder, problems, on_record
+        self.failed: set[int] = set()
+        self._end = folder.end_of_records()
+        self._last = time.perf_counter()
+        self._broken = False
+
+    def record(self, outcomes: Iterable[tuple[int, Outcome]]) -> None:
+        """Returns when all are on disk."""
+        writes: deque[Future[None]] = deque()
+        # Leaving the pool waits for it, so Ctrl-C keeps the answers that are still being graded.
+        with open(self.folder.samples, "ab") as samples, ThreadPoolExecutor(1, "latentfuse-record") as pool:
+            samples.truncate(self._end)
+            for index, outcome in outcomes:
+                # `elapsed` adds up to the run's wall time, over any number of attempts.
+                self._last, previous = time.perf_counter(), self._last
+                outcome = outcome | {"elapsed": round(self._last - previous, 6)}
+                writes.append(pool.submit(self._write, samples, index, outcome))
+                while writes and (writes[0].done() or len(writes) > _BACKLOG):
+                    writes.popleft().result()
+            for pending in writes:
+                pending.result()
+            os.fsync(samples.fileno())
+
+    def _write(self, samples: IO[bytes], index: int, outcome: Outcome) -> None:
+        if self._broken:  # nothing may follow half a line
             return
-        broken, problem = True, problems[index]
+        self._broken, problem = True, self.problems[index]
         record = {"id": problem.id, "index": index, "question": problem.text}
         if "error" in outcome:
             record |= outcome
-            with open(folder.errors, "a", encoding="utf-8") as errors:
+            self.failed.add(index)
+            with open(self.folder.errors, "a", encoding="utf-8") as errors:
                 errors.write(json_line(record))
         else:
             record |= {"choices": problem.choices, "gold": problem.gold, "tolerance": problem.tolerance}
             record |= graded(problem, outcome) | outcome
-            samples.write(json_line(record).encode())
+            self._end += samples.write(json_line(record).encode())
             samples.flush()
-        broken = False
-        on_record(record)
-
-    # Leaving the pool waits for it, so Ctrl-C keeps the answers that are still being graded.
-    with folder.appending() as samples, ThreadPoolExecutor(1, "latentfuse-record") as pool:
-        last, failures = time.perf_counter(), 0
-        for index, outcome in outcomes:
-            failures += "error" in outcome
-            # `elapsed` adds up to the run's wall time, over any number of attempts.
-            last, previous = time.perf_counter(), last
-            writes.append(pool.submit(write, index, outcome | {"elapsed": round(last - previous, 6)}))
-            while writes and (writes[0].done() or len(writes) > _BACKLOG):
-                writes.popleft().result()
-    for pending in writes:
-        pending.result()
-    return failures
+        self._broken = False
+        self.on_record(record)
 
 
 def grade_again(directory: Path) -> int:

@@ -18,10 +18,11 @@ from latentfuse.evaluation.cluster import Cluster, check_cluster, connected
 from latentfuse.evaluation.folder import RunFolder, locked, method_folder
 from latentfuse.evaluation.layouts import Problem
 from latentfuse.evaluation.progress import console, progress
-from latentfuse.evaluation.recording import record_all
+from latentfuse.evaluation.recording import Recorder
 from latentfuse.evaluation.settings import DataSettings, EngineSettings, InputError, PromptSettings, RunSettings
 from latentfuse.evaluation.sources import load_questions
 from latentfuse.evaluation.summary import write_summary
+from latentfuse.evaluation.waves import learning_is_due, waves
 from latentfuse.evaluation.worker import Worker
 from latentfuse.question import Question
 
@@ -86,10 +87,11 @@ class Run:
         """Answers what is missing. Returns the number of questions that failed."""
         with locked(self.directory), ExitStack() as stack:
             missing = [self.missing(job) for job in self.jobs]
+            due = [learning_is_due(job.method, job.folder, len(self.problems)) for job in self.jobs]
             self._announce(sum(map(len, missing)))
             failures, worker = 0, None
-            for job, indices in zip(self.jobs, missing, strict=True):
-                if indices:
+            for job, indices, learns in zip(self.jobs, missing, due, strict=True):
+                if indices or learns:
                     worker = worker or self._start(stack)
                     failures += self._answer(job, indices, worker)
                 job.folder.sort()
@@ -155,7 +157,19 @@ class Run:
 
     def _answer(self, job: Job, indices: list[int], worker: Worker | Cluster) -> int:
         """Returns the number of questions that failed."""
-        done = len(self.problems) - len(indices)
+        total = len(self.problems)
+        if indices:
+            self._note_attempt(job, total - len(indices), worker)
+        failed_before = job.folder.take_failures()
+        worker.begin(job.method, self.settings.concurrency, job.folder.memory)
+        with self._profiled(job, worker), progress(job.label, total, total - len(indices)) as advance:
+            recorder = Recorder(job.folder, self.problems, advance)
+            for wave in waves(job.method, worker, total, indices, lambda: recorder.failed - failed_before):
+                with closing(worker.solve([(index, self.question(index, job.prompt)) for index in wave])) as outcomes:
+                    recorder.record(outcomes)
+        return len(recorder.failed)
+
+    def _note_attempt(self, job: Job, done: int, worker: Worker | Cluster) -> None:
         earlier = []
         if done:
             stored = job.folder.results()
@@ -163,16 +177,6 @@ class Run:
             earlier = [attempt for attempt in attempts if attempt["resumed_at"] < done]  # those that answered some
         attempt = {"execution": self.execution, **worker.describe(), "versions": provenance.versions()}
         job.folder.write_results(job.results | attempt | {"resumed_at": done, "earlier_attempts": earlier})
-        job.folder.errors.unlink(missing_ok=True)
-
-        worker.begin(job.method, self.settings.concurrency)
-        wave = [(index, self.question(index, job.prompt)) for index in indices]
-        with (
-            self._profiled(job, worker),
-            progress(job.label, len(self.problems), done) as advance,
-            closing(worker.solve(wave)) as outcomes,
-        ):
-            return record_all(job.folder, self.problems, outcomes, advance)
 
     @contextmanager
     def _profiled(self, job: Job, worker: Worker | Cluster) -> Iterator[None]:

@@ -6,10 +6,12 @@ import json
 import traceback
 from collections.abc import Generator, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from latentfuse.evaluation.recording import Outcome
 from latentfuse.evaluation.settings import EngineSettings
+from latentfuse.methods.learning import Learner
 from latentfuse.question import Question, Solution
 
 Wave = Sequence[tuple[int, Question]]  # each question after its index in the run
@@ -26,15 +28,29 @@ class Worker:
         hardware = {name: value for name, value in self.engine.describe().items() if name != "model"}
         return {"hardware": hardware, "startup_seconds": self.engine.startup}
 
-    def begin(self, method: Any, concurrency: int | None) -> None:
+    def begin(self, method: Any, concurrency: int | None, memory: Path) -> None:
         """Starts a method's run with no drafts, so that its latency owes nothing to the run before."""
         self.method, self.concurrency = method, concurrency
+        self.learning = method.learning(memory) if isinstance(method, Learner) else None
         self.engine.forget_drafts()
 
     def solve(self, wave: Wave) -> Generator[tuple[int, Outcome], None, None]:
+        method = self.learning.snapshot(self.engine) if self.learning else self.method
         questions = (question for _, question in wave)
-        for position, solution in self.engine.stream(questions, self.method, self.concurrency, keep_drafts=True):
-            yield wave[position][0], _outcome(solution)
+        for position, solution in self.engine.stream(questions, method, self.concurrency, keep_drafts=True):
+            index = wave[position][0]
+            if self.learning and isinstance(solution, Solution):
+                solution = self.learning.keep(index, solution)
+            yield index, _outcome(solution)
+
+    def next_wave(self, total: int, finished: range | None) -> range:
+        """Learns from the `finished` wave, or else checks that learning can start. Safe to repeat on another worker."""
+        assert self.learning
+        if finished is None:
+            self.learning.begin(self.engine, total)
+        elif self.learning.done < finished.stop:
+            self.learning.commit(self.engine, finished)
+        return self.learning.next_wave(total)
 
 
 def _outcome(solution: Solution | Exception) -> Outcome:

@@ -120,3 +120,9 @@ def test_markers_in_a_question_stay_text():
 def test_the_thinking_switch_reaches_the_template():
     chat = Chat(tiny.tokenizer(tiny.TEMPLATE + "{% if not enable_thinking %}<think></think>{% endif %}"))
     assert [chat.render(Question("?", thinking=on)).endswith("</think>") for on in (False, True)] == [True, False]
+
+
+def test_the_placeholder_never_ends_a_document():
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "<|endoftext|>", "unk_token": "<|endoftext|>"})
+    assert tokenizer.decode([Chat(tokenizer).placeholder]) == "<pad>"

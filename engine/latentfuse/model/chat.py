@@ -18,6 +18,7 @@ Message = dict[str, str]  # "role" and "content"
 
 # Stand-ins that pass through a template untouched, and that no user's text holds.
 _TAG = uuid4().hex
+_BOUNDARY = re.compile("end|start|begin|eo[mst]|bos")
 _ESCAPED = re.compile(f"{_TAG}:([0-9a-f]+);")
 
 
@@ -74,12 +75,16 @@ class Chat:
 
     @cached_property
     def placeholder(self) -> int:
-        """A special token that the template does not use, to stand for a latent."""
+        """A special token that means as little as possible, to stand for a latent.
+
+        Not one that ends a turn or a document, as many pad tokens do: a model then forgets the question before it.
+        """
         tokenizer = self._tokenizer
         used = {*self.ask(Question("?")), tokenizer.eos_token_id}
-        reserved = [i for i, token in self._special.items() if "reserved" in token]
-        options = [*reserved[:1], tokenizer.pad_token_id, tokenizer.unk_token_id, *self._special]
-        return next((i for i in options if i is not None and i not in used), tokenizer.eos_token_id or 0)
+        free = {i: text for i, text in self._special.items() if i not in used and not _BOUNDARY.search(text)}
+        spare = [i for i, text in free.items() if "reserved" in text or "unused" in text]
+        options = [*spare, tokenizer.pad_token_id, tokenizer.unk_token_id, *reversed(free)]
+        return next((i for i in options if i in free), self.encode("_")[-1])
 
     @cached_property
     def _special(self) -> dict[int, str]:

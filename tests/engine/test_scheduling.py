@@ -95,9 +95,14 @@ def test_ctrl_c_in_mid_step(make_engine, at_step):
     assert engine.generate([kept], 10)[0].token_ids == tiny.greedy(tiny.model(), prompt, 10)
 
 
-def test_an_abandoned_stream_frees_its_kv(make_engine):
+@pytest.mark.parametrize("slow", [CoT(), LTPO(steps=500)], ids=["in decoding", "in scoring"])
+def test_an_abandoned_stream_frees_its_kv(make_engine, slow):
+    class Either:
+        async def solve(self, question, model):
+            return await (CoT() if question.text == "a" else slow).solve(question, model)
+
     engine = make_engine()
-    stream = engine.stream([Question("a", max_new_tokens=2), Question("b", max_new_tokens=500)], CoT())
+    stream = engine.stream([Question("a", max_new_tokens=2), Question("b", max_new_tokens=500)], Either())
     assert next(stream)[0] == 0
     stream.close()
     assert engine.kv_tokens_used == 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,10 @@ class Wait:
 
     def __await__(self) -> Generator[Wait, Any, Any]:
         return (yield self)
+
+
+class _Cancelled(BaseException):
+    pass
 
 
 @dataclass(eq=False)
@@ -145,6 +149,9 @@ class Driver:
             self._scheduler.cancel(task.request)
         task.request, task.children = None, []
         self._futures.pop(task, None)
+        # Not close() alone, which does not reach into a suspended async generator.
+        with suppress(_Cancelled, Exception):
+            task.coroutine.throw(_Cancelled())
         task.coroutine.close()
         if task in self._roots:
             del self._roots[task]

@@ -44,7 +44,7 @@ class Learning(ABC):
 
     @abstractmethod
     def snapshot(self, engine: Engine) -> Method:
-        """The method that answers the next wave. It loads only what is new since this object's last snapshot."""
+        """The method that answers the next wave, until `commit`. It loads only what is new since the last snapshot."""
 
     @abstractmethod
     def keep(self, index: int, solution: Solution) -> Solution:

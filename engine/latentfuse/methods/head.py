@@ -1,0 +1,91 @@
+"""Final hidden states as latents: the tokens that the LM head makes of them, and the policy gradient back."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from latentfuse.model.checkpoint import Checkpoint
+from latentfuse.runtime.step import to_device
+from latentfuse_kernels.arguments import Draws
+
+CHUNK = 2048  # rows of the head that are in fp32 at a time
+
+
+@contextmanager
+def reproducible(device: torch.device) -> Iterator[None]:
+    """One thread for torch's own CPU ops, which round differently with another count, and so of workers."""
+    threads = torch.get_num_threads()
+    if device.type != "cpu" or threads == 1:
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def spread_rows(matrix: Tensor, count: int) -> Tensor:
+    """About `count` rows, from all over it."""
+    return matrix[:: max(len(matrix) // count, 1)]
+
+
+class Head:
+    """Latents are [n, hidden] fp32. Each position picks its token independently of the others."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.weight, self._ops, self._device = checkpoint.decoder.weights.head, checkpoint.ops, checkpoint.device
+
+    @cached_property
+    def gain(self) -> float:
+        """How far a typical token's logit rises above the rest when its row of the head is added to a latent."""
+        with reproducible(self._device):
+            return float(spread_rows(self.weight, 1024).float().var(0).sum())
+
+    def logits(self, latents: Tensor) -> Tensor:
+        inputs = latents.to(self.weight.dtype) if latents.is_cuda else latents  # as each backend's activations
+        rows = torch.arange(len(latents), dtype=torch.int32, device=self._device)
+        return self._ops.logits(inputs.contiguous(), rows, self.weight)
+
+    def likeliest(self, logits: Tensor) -> Tensor:
+        """[1, n] tokens."""
+        return self._ops.top_k(logits, 1)[1].view(1, -1)
+
+    def sample(self, logits: Tensor, keys: Sequence[int]) -> Tensor:
+        """[len(keys), n] tokens, each of which depends on its key and its position alone."""
+        samples, positions = len(keys), len(logits)
+        ones = logits.new_ones(samples * positions)
+        counters = torch.arange(positions, dtype=torch.int32, device=self._device).repeat(samples)
+        draws = Draws(
+            to_device(np.repeat(np.array(keys, np.int64), positions), self._device),
+            counters,
+            temperature=ones,
+            top_k=torch.zeros_like(counters),
+            top_p=ones,
+        )
+        return self._ops.sample(logits.repeat(samples, 1), draws).view(samples, positions)
+
+    def gradient(self, tokens: Tensor, weights: Sequence[float], logits: Tensor | None) -> Tensor:
+        """The gradient of `mean_m(weights_m * log p(tokens_m))`, which is `mean_m(weights_m * (onehot_m - p)) @ W`.
+
+        Weights that add up to zero need no `logits`: p cancels, and only the tokens' own rows are read.
+        """
+        shares = to_device(np.array(weights, np.float32) / len(weights), self._device)
+        with reproducible(self._device):
+            if logits is None:
+                return (shares[:, None, None] * self.weight[tokens].float()).sum(0)
+            mix = logits.softmax(-1).mul_(-shares.sum())
+            for share, row in zip(shares, tokens.long(), strict=True):  # one by one, in a fixed order on a GPU too
+                mix.scatter_add_(1, row[:, None], share.expand(len(row), 1))
+            if self.weight.is_cuda and self.weight.dtype == torch.bfloat16:
+                return torch.mm(mix.bfloat16(), self.weight, torch.float32)
+            # Denormal probabilities would slow a CPU's product down a hundredfold.
+            mix.masked_fill_(mix.abs() < 1e-30, 0.0)
+            total = mix.new_zeros(len(mix), self.weight.shape[1])
+            for columns, rows in zip(mix.split(CHUNK, 1), self.weight.split(CHUNK), strict=True):
+                total.addmm_(columns, rows.float())
+            return total

@@ -1,0 +1,91 @@
+"""LatentEvolve: refine an answer's opening by day, from a memory of earlier questions; distil that memory by night."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
+
+from latentfuse.methods.judge import Judged
+from latentfuse.methods.latentevolve.store import Store, find_memory
+from latentfuse.methods.learning import Learning, Outcomes
+from latentfuse.methods.settings import setting
+from latentfuse.question import Question
+
+if TYPE_CHECKING:
+    from latentfuse import Engine
+    from latentfuse.runtime.engine import Method
+
+
+@dataclass(frozen=True)
+class LatentEvolve(Judged):
+    """`engine.solve(questions, method)` forgets what it learns. Solve with `method.learning(folder)` to keep it."""
+
+    latents: int = setting(15, "tokens of the opening, L", least=1)
+    rounds: int = setting(10, "rounds of refinement at most, K", least=0)
+    rollouts: int = setting(8, "openings sampled in a round, M", least=1)
+    patience: int = setting(3, "stop after this many rounds with no new best mean Q; 0 never stops", least=0)
+    advantage: str = setting("normalised", "a rollout's weight, from Q", choices=("raw", "leave-one-out", "normalised"))
+    lr: float = setting(4.0, "step size", least=0)
+    lr_unit: str = setting("logits", "a step in logits carries across models", choices=("logits", "absolute"))
+    threshold: float = setting(0.5, "archive an episode if its last round's mean Q reaches this", above=-math.inf)
+
+    day: bool = setting(True, "start from the momenta of the nearest episodes")
+    neighbours: int = setting(7, "episodes retrieved, k", least=1)
+    wave: int = setting(25, "questions that read one snapshot of the memory; 1 is the paper's order", least=1)
+    capacity: int = setting(20_000, "episodes kept; the oldest give way", least=1)
+    memory: str | None = setting(None, "an earlier run's memory to start from, which stays as it is")
+    frozen: bool = setting(False, "use that memory, and learn nothing")
+
+    night: bool = setting(True, "train the weaver")
+    period: int = setting(200, "questions from one night to the next, T", least=1)
+    weaver: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "the causal LM that a memory's weaver starts as")
+    night_epochs: int = setting(4, "passes over a night's episodes", least=1)
+    night_episodes: int = setting(1024, "episodes that a night trains on at most, drawn from all", least=1)
+    night_lr: float = setting(1e-4, "the learning rate of the weaver's LM; 0 trains its two maps alone", least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        name = type(self).__name__
+        if self.rollouts < 2 and self.advantage != "raw":
+            raise ValueError(f"{name}'s advantage={self.advantage} compares rollouts; give 2 or more, or advantage=raw")
+        if self.frozen and self.memory is None:
+            raise ValueError(f"{name}'s frozen=true needs a memory to use; give memory=FOLDER")
+        # Paths become absolute, as a worker's working directory is not the caller's.
+        if (folder := Path(self.weaver).expanduser()).is_dir():
+            object.__setattr__(self, "weaver", str(folder.resolve()))
+        if self.memory is not None:
+            source = find_memory(self.memory)
+            Store(source).require_latents(self.latents)
+            object.__setattr__(self, "memory", str(source))
+
+    def learning(self, folder: str | os.PathLike[str]) -> Learning:
+        """The memory in `folder`, which is created if need be, and which solving with the result adds to."""
+        from latentfuse.methods.latentevolve.evolution import Evolution
+
+        return Evolution(self, Path(folder).expanduser().absolute())
+
+    def in_waves(
+        self, engine: Engine, questions: Sequence[Question], stream: Callable[[range, Method], Outcomes]
+    ) -> Outcomes:
+        with TemporaryDirectory(prefix="latentfuse-") as folder:
+            yield from self.learning(folder).in_waves(engine, questions, stream)
+
+
+def _preset(name: str, default: Any) -> Any:
+    return field(default=default, metadata=LatentEvolve.__dataclass_fields__[name].metadata)
+
+
+@dataclass(frozen=True)
+class PaperLatentEvolve(LatentEvolve):
+    """The paper's own settings, where the defaults differ from them."""
+
+    advantage: str = _preset("advantage", "raw")
+    lr: float = _preset("lr", 0.3)
+    lr_unit: str = _preset("lr_unit", "absolute")
+    wave: int = _preset("wave", 1)
+    weaver: str = _preset("weaver", "Qwen/Qwen2.5-1.5B")

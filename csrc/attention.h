@@ -100,7 +100,7 @@ __attribute__((noinline)) void attend_block(const Packed<W>* q, const Keys<W> ke
         UNROLL for (int n = 0; n < 4; ++n) k[n] = keys.k + keys.slots[std::min(key + n, keys.count - 1)] * keys.width;
         fetcher.advance();
         Four products[G];
-        dots<W, G, 4>(q, k, keys.width / STEP, products, [] {});
+        dots<W, G, 4>(q, k, keys.width / STEP, products, [](Int) {});
         UNROLL for (int g = 0; g < G; ++g) store(scores[g] + key, products[g] * scale);
     }
     for (int g = 0; g < G; ++g) {

@@ -5,10 +5,10 @@
 // Tiles, panels and threads only choose which outputs are computed together.
 
 constexpr int TILE_ROWS = 6;
-constexpr int STRIPS = 4;        // see Panels
-constexpr int BLOCK_ROWS = 256;  // rows that meet a panel at a time, so that their inputs stay in cache
-constexpr int PANEL = 48;        // the most weight rows in a task
-constexpr int CHUNK_BYTES = 4096;  // of one packed row, so that a tile's chunk stays in L1
+constexpr int STREAM_ROWS = REGISTERS == 32 ? 6 : 4;  // up to here, memory is slower than the arithmetic
+constexpr int BLOCK_ROWS = 256;                       // rows that meet a panel at a time: their inputs stay in cache
+constexpr int PANEL = 48, STRIPS = 4;                 // the most weight rows in a task, and its parts: see Panels
+constexpr int CHUNK_BYTES = 4096;                     // of one packed row, so that a tile's chunk stays in L1
 
 constexpr int tile_columns(int rows) { return REGISTERS == 32 || rows <= 2 ? 4 : rows <= 4 ? 3 : 2; }
 
@@ -45,7 +45,7 @@ INLINE void dots(const Packed<W>* x, const W* const (&w)[N], Int steps, Four (&o
     UNROLL for (auto& one : sum) one = Floats{};
     Int at = 0;
     do {
-        each();
+        each(at);
         UNROLL for (int part = 0; part < Dot<W>::PARTS; ++part) {
             // The shorter side stays in registers while the longer streams past it.
             decltype(Dot<W>::inputs(x, 0)) held[M < N ? M : N];
@@ -70,6 +70,33 @@ INLINE void dots(const Packed<W>* x, const W* const (&w)[N], Int steps, Four (&o
     UNROLL for (int i = 0; i < M * N; i += 4) out[i / 4] = sums(sum[i], sum[i + 1], sum[i + 2], sum[i + 3]);
 }
 
+// out[M, PANEL] = the only tile's products with a panel, over the whole steps. Each weight is used once, so the
+// strips are read in order and fetched just ahead, which the hardware prefetcher follows: 10% faster than `sweep`.
+template <class W, int M>
+__attribute__((noinline)) void stream(const Packed<W>* x, const W* const* weights, Int columns, Groups chunks,
+                                      float* out) {
+    constexpr int N = tile_columns(M), LINES = ceil_div(STEP * sizeof(W), LINE), AHEAD = 256 * (M + 2);
+    for (Int first = 0; first < columns; first += N) {
+        Int column[N];
+        UNROLL for (int n = 0; n < N; ++n) {
+            const Int turn = std::min(first + n, columns - 1);
+            column[n] = turn % STRIPS * (columns / STRIPS) + turn / STRIPS;
+        }
+        Four sum[(M * N + 3) / 4] = {}, products[(M * N + 3) / 4];
+        for (Int chunk = 0, step = 0, end; chunk < chunks.groups; ++chunk, step = end) {
+            end = chunks.first(chunk + 1);
+            const W* w[N];
+            UNROLL for (int n = 0; n < N; ++n) w[n] = weights[column[n]] + step * STEP;
+            dots<W, M, N>(x + step * M * STEP, w, end - step, products, [&](Int at) __attribute__((always_inline)) {
+                UNROLL for (int i = 0; i < N * LINES; ++i)
+                    __builtin_prefetch((const char*)(w[i % N] + at) + AHEAD + i / N * LINE);
+            });
+            UNROLL for (int i = 0; i < M * N; i += 4) sum[i / 4] += products[i / 4];
+        }
+        UNROLL for (int i = 0; i < M * N; ++i) out[i / N * PANEL + column[i % N]] = sum[i / 4][i % 4];
+    }
+}
+
 // Fetches the next panel at an even pace while this one is computed, so that memory and arithmetic overlap.
 struct Fetcher {
     uintptr_t next;  // in the first strip
@@ -88,7 +115,7 @@ __attribute__((noinline)) void sweep(const Packed<W>* x, const W* const* weights
         UNROLL for (int n = 0; n < N; ++n) w[n] = weights[std::min(column + n, columns - 1)] + at;
         Four products[(M * N + 3) / 4];
         uintptr_t next = fetcher.next;
-        dots<W, M, N>(x, w, steps, products, [&]() __attribute__((always_inline)) {
+        dots<W, M, N>(x, w, steps, products, [&](Int) __attribute__((always_inline)) {
             UNROLL for (int i = 0; i < STRIPS * LINES; ++i)
                 __builtin_prefetch((const void*)(next + i % STRIPS * gap + i / STRIPS * LINE), 0, 2);
             next += hop;
@@ -112,7 +139,6 @@ INLINE void multiply_panel(const Packed<W>* x, Int rows, Int inputs, const W** w
                            Fetcher fetcher) {
     const Groups tiles = tiles_of(rows), chunks(inputs / STEP, CHUNK_BYTES / (STEP * sizeof(Packed<W>)));
     fetcher.pace = ceil_div(64 * STEP * sizeof(W) / STRIPS, tiles.groups);
-    std::memset(out, 0, rows * PANEL * sizeof(float));
     auto add_chunk = [&](Int step, Int steps, Int at) {
         for (Int tile = 0; tile < tiles.groups; ++tile)
             with_count<TILE_ROWS>(tiles.size(tile), [&](auto m) {
@@ -121,8 +147,13 @@ INLINE void multiply_panel(const Packed<W>* x, Int rows, Int inputs, const W** w
                 sweep<W, m>(chunk, weights, columns, at, steps, out + row * PANEL, fetcher);
             });
     };
-    for (Int chunk = 0; chunk < chunks.groups; ++chunk)
-        add_chunk(chunks.first(chunk), chunks.size(chunk), chunks.first(chunk) * STEP);
+    if (rows <= STREAM_ROWS) {
+        with_count<STREAM_ROWS>(rows, [&](auto m) { stream<W, m>(x, weights, columns, chunks, out); });
+    } else {
+        std::memset(out, 0, rows * PANEL * sizeof(float));
+        for (Int chunk = 0; chunk < chunks.groups; ++chunk)
+            add_chunk(chunks.first(chunk), chunks.size(chunk), chunks.first(chunk) * STEP);
+    }
     if (const Int left = inputs % STEP) {
         W last[PANEL][STEP] = {};
         for (Int n = 0; n < columns; ++n) {
@@ -143,9 +174,9 @@ struct Panels {
         : blocks(p.rows, BLOCK_ROWS),
           row_bytes(p.inputs * (p.weight.dtype == Dtype::fp32 ? 4 : 2)),
           length(ceil_div(p.outputs * matrices, STRIPS)) {
-        // Few rows want two panels to stay in L2; many rows want their inputs read seldom.
+        // Few rows want tasks short enough to even out the threads; many rows want their inputs read seldom.
         const Int unit = p.rows <= 2 ? 1 : 3, share = ceil_div(length, threads);
-        const Int fitting = p.rows <= TILE_ROWS ? (p.rows <= 2 ? 8192 : 24576) / row_bytes : PANEL;
+        const Int fitting = p.rows <= TILE_ROWS ? 24576 / row_bytes : PANEL;
         const Int most = std::clamp<Int>(fitting / unit * unit, unit, PANEL / STRIPS);
         width = round_up(ceil_div(share, ceil_div(share, most)), unit);
         count = ceil_div(length, width);

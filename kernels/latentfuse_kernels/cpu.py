@@ -10,7 +10,7 @@ from torch import Tensor
 
 from latentfuse_kernels._native import instruction_sets
 from latentfuse_kernels.arguments import Activation, Attention, Draws, Layout, Norm
-from latentfuse_kernels.cpu_program import HUGE_PAGE, Buffer, Fields, Program, pages
+from latentfuse_kernels.cpu_program import HUGE_PAGE, Fields, Pool, Program, pages
 from latentfuse_kernels.reference import Ops, Result
 
 __all__ = ["CpuOps", "instruction_sets"]
@@ -68,7 +68,7 @@ class CpuOps(Ops):
             )
         self.name = f"cpu-{isa}"
         self._isa = available.index(isa)
-        self._pool: list[Buffer] = []
+        self._pool: Pool = []
         self._capture = _Capture()
 
     def _program(self) -> Program:

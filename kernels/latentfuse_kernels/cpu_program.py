@@ -16,10 +16,12 @@ from latentfuse_kernels import _native
 
 Fields = tuple[int | float, ...]
 Buffer = NDArray[np.uint8]
+Pool = list[tuple[int, Buffer]]  # with their addresses, smallest first
 
 _KINDS = ("embed", "norm", "qkv", "attention", "gated", "add_norm", "logits", "top_k", "sample", "noise")
 _CHECKS = ("bounds", "spans")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_RESULTS = {torch.float32: np.float32, torch.int32: np.int32}
 HUGE_PAGE = 2 << 20
 
 
@@ -45,32 +47,30 @@ def _pack(kind: str, fields: Fields) -> bytes:
 class Program:
     """Ops that run in one native call. With a `pool`, results lie in buffers that other programs write too."""
 
-    def __init__(self, isa: int, pool: list[Buffer] | None = None) -> None:
+    def __init__(self, isa: int, pool: Pool | None = None) -> None:
         self._isa, self._pool = isa, pool
         self._checks: dict[bytes, str] = {}
         self._code = b""
         self._ops: list[bytes] = []
         self._storages: dict[int, torch.UntypedStorage] = {}  # keeps every address valid
-        self._leases: dict[int, weakref.ref[Buffer]] = {}  # by address: dead once no tensor views the buffer
+        self._leases: dict[int, weakref.ref[np.ndarray]] = {}  # by address: dead once no tensor views the buffer
 
     def result(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         """Memory for an op to write. A captured step reuses that of the results which it has dropped."""
         size = math.prod(shape) * dtype.itemsize
         if self._pool is None or not size:
             return torch.empty(shape, dtype=dtype, device="cpu")
-        for buffer in self._pool:
-            if len(buffer) >= size and not self._leased(buffer.ctypes.data):
+        for address, buffer in self._pool:
+            if len(buffer) >= size and (address not in self._leases or self._leases[address]() is None):
                 break
         else:
             buffer = pages(1 << (size - 1).bit_length())
-            self._pool.append(buffer)
-            self._pool.sort(key=len)
-        view = buffer[:size]
-        self._leases[view.ctypes.data] = weakref.ref(view)
-        return torch.from_numpy(view).view(dtype).view(shape)
-
-    def _leased(self, address: int) -> bool:
-        return address in self._leases and self._leases[address]() is not None
+            address = buffer.ctypes.data
+            self._pool.append((address, buffer))
+            self._pool.sort(key=lambda entry: len(entry[1]))
+        view = np.ndarray(shape, _RESULTS[dtype], buffer)
+        self._leases[address] = weakref.ref(view)
+        return torch.from_numpy(view)
 
     def address(self, name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> int:
         if tensor.shape != tuple(shape) or tensor.dtype != dtype or not tensor.is_cpu:
@@ -101,7 +101,7 @@ class Program:
     def indices(self, name: str, tensor: Tensor, count: int, bounds: tuple[int, int] | None = None) -> int:
         """The address of int32 indices, which must lie in `range(*bounds)` each time the program runs."""
         address = self.address(name, tensor, [count], torch.int32)
-        if count and any(0 <= address - b.ctypes.data < len(b) for b in self._pool or ()):
+        if count and any(start <= address < start + len(buffer) for start, buffer in self._pool or ()):
             raise ValueError(f"{name} is a captured op's result, which cannot be checked before the step runs")
         if bounds:
             self.check(name, "bounds", address, count, *bounds)

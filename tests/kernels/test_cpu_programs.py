@@ -67,9 +67,9 @@ def test_interleaved_replays_follow_their_buffers_and_equal_eager_steps(isa):
 def test_captured_steps_share_their_memory_whatever_their_depth():
     ops = CpuOps()
     ops.capture(Step(ops, 16, layers=2))
-    before = sum(map(len, ops._pool))
+    before = sum(len(buffer) for _, buffer in ops._pool)
     replays = [ops.capture(Step(ops, rows, layers=12)) for rows in range(1, 17)]
-    assert sum(map(len, ops._pool)) <= 1.01 * before
+    assert sum(len(buffer) for _, buffer in ops._pool) <= 1.01 * before
     assert len({replay()[0].data_ptr() for replay in replays}) <= len(ops._pool) < len(replays)
 
 

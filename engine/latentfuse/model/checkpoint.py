@@ -78,6 +78,8 @@ def load_transformers(name: str, dtype: torch.dtype | str) -> Any:
 def load_checkpoint(
     source: Any, tokenizer: Any, dtype: torch.dtype | str, device: torch.device | str, batch_invariant: bool
 ) -> Checkpoint:
+    if isinstance(source, Checkpoint):
+        return source
     live = not isinstance(source, str | os.PathLike)
     if live and not (isinstance(source, torch.nn.Module) and hasattr(source, "config")):
         raise TypeError(f"model must be a hub id, a folder or a transformers model, not {type(source).__name__}")

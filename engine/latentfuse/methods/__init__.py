@@ -11,16 +11,42 @@ from typing import Any
 
 from latentfuse.methods.controls import Placeholders, RandomLatents
 from latentfuse.methods.cot import CoT
+from latentfuse.methods.latentevolve import LatentEvolve, PaperLatentEvolve
+from latentfuse.methods.latentseek import LatentSeek
 from latentfuse.methods.ltpo import LTPO, LTPOGroup
+from latentfuse.methods.ltpo_gradient import LTPOGradient
 from latentfuse.methods.self_consistency import SelfConsistency
+from latentfuse.methods.self_refine import SelfRefine
+from latentfuse.methods.soft_thinking import SoftThinking
 
-__all__ = ["LTPO", "METHODS", "CoT", "LTPOGroup", "Placeholders", "RandomLatents", "SelfConsistency", "method_class"]
+__all__ = [
+    "LTPO",
+    "METHODS",
+    "CoT",
+    "LTPOGradient",
+    "LTPOGroup",
+    "LatentEvolve",
+    "LatentSeek",
+    "PaperLatentEvolve",
+    "Placeholders",
+    "RandomLatents",
+    "SelfConsistency",
+    "SelfRefine",
+    "SoftThinking",
+    "method_class",
+]
 
 METHODS: dict[str, type] = {
     "cot": CoT,
     "self-consistency": SelfConsistency,
+    "self-refine": SelfRefine,
+    "latentseek": LatentSeek,
+    "latentevolve": LatentEvolve,
+    "latentevolve-paper": PaperLatentEvolve,
     "ltpo": LTPO,
     "ltpo-group": LTPOGroup,
+    "ltpo-gradient": LTPOGradient,
+    "soft-thinking": SoftThinking,
     "placeholders": Placeholders,
     "random-latents": RandomLatents,
 }
@@ -44,6 +70,6 @@ def method_class(name: str) -> type:
         nearest = "".join(f"did you mean {match}? " for match in get_close_matches(name, METHODS, 1))
         raise ValueError(f"unknown method {name!r}; {nearest}Choose from {', '.join(METHODS)}, or give module:Class")
     found = import_object(name)
-    if not isinstance(found, type) or not hasattr(found, "solve"):
+    if not isinstance(found, type) or not (hasattr(found, "solve") or hasattr(found, "learning")):
         raise ValueError(f"{name} is not a method: it must be a class with an async solve(question, model)")
     return found

@@ -24,6 +24,7 @@ from latentfuse.runtime.cache import Cache
 from latentfuse.runtime.context import Context
 from latentfuse.runtime.drafts import RUN_ENTRIES, Index, Notes
 from latentfuse.runtime.driver import Driver
+from latentfuse.runtime.gradient import Objective
 from latentfuse.runtime.memory import default_kv_tokens
 from latentfuse.runtime.model import Model
 from latentfuse.runtime.prompts import Prompt, require_int
@@ -40,6 +41,12 @@ logger = logging.getLogger("latentfuse")
 
 class Method(Protocol):
     async def solve(self, question: Question, model: Model) -> Solution: ...
+
+
+class Learner(Protocol):
+    """A method that learns as it goes, and so hands `stream` its questions in waves."""
+
+    def in_waves(self, engine: Engine, questions: Sequence[Question], stream: Any) -> Iterator[tuple[int, Any]]: ...
 
 
 class Engine:
@@ -93,6 +100,12 @@ class Engine:
         """Run [G, n, hidden] candidates after one context, in one pass. See `Model.score`."""
         return self.run(lambda model: model.score(context, candidates, top_k, **wanted))
 
+    def gradient(
+        self, context: Prompt, candidates: Tensor, objective: Objective | None = None, top_k: int = 10
+    ) -> tuple[Tensor, Tensor]:
+        """The candidates' values and exact gradients, over the cached context. See `Model.gradient`."""
+        return self.run(lambda model: model.gradient(context, candidates, objective, top_k))
+
     def generate(
         self,
         prompts: Sequence[Prompt],
@@ -125,7 +138,7 @@ class Engine:
     def solve(
         self,
         questions: Iterable[str | Question | Any],
-        method: Method,
+        method: Method | Learner,
         *,
         concurrency: int | None = None,
         return_exceptions: bool = False,
@@ -139,7 +152,7 @@ class Engine:
     def stream(
         self,
         questions: Iterable[Question],
-        method: Method,
+        method: Method | Learner,
         concurrency: int | None = None,
         on_text: Callable[[int, str], None] | None = None,
         keep_drafts: bool = False,
@@ -149,13 +162,22 @@ class Engine:
         It starts with no drafts, so that its latency owes nothing to earlier answers, unless `keep_drafts` says
         that it goes on with the same run.
         """
-        if isinstance(method, type) or not hasattr(method, "solve"):
+        if isinstance(method, type) or not (hasattr(method, "solve") or hasattr(method, "in_waves")):
             raise TypeError(f"method must be an instance with an async solve(question, model), like LTPO(): {method!r}")
         if concurrency is None:
             concurrency = 256 if self.device.type == "cuda" else 32
         require_int("concurrency", concurrency, 1)
         if not keep_drafts:
             self.forget_drafts()
+        if hasattr(method, "in_waves"):
+            asked = list(questions)
+
+            def wave(part: range, snapshot: Method) -> Iterator[tuple[int, Solution | Exception]]:
+                show = (lambda index, text: on_text(part[index], text)) if on_text else None
+                for index, outcome in self.stream(asked[part.start : part.stop], snapshot, concurrency, show, True):
+                    yield part[index], outcome
+
+            return method.in_waves(self, asked, wave)
 
         async def answer(index: int, question: Question, model: Model) -> Solution:
             model.on_text = partial(on_text, index) if on_text else None

@@ -157,7 +157,9 @@ class Gradient(_Differentiated[tuple[Tensor, Tensor]]):
             except Exception as error:  # it fails its own request alone
                 request.finish(error)
         if values:
-            [gradients] = torch.autograd.grad([value.sum() for value in values.values()], candidates)
+            [gradients] = torch.autograd.grad(
+                [value.sum() for value in values.values()], candidates, materialize_grads=True
+            )
             for request, gradient in zip(group, gradients.split(sizes), strict=True):
                 if request in values:
                     request.finish((values[request].detach(), gradient))

@@ -20,6 +20,7 @@ from latentfuse.runtime.context import Context
 from latentfuse.runtime.drafts import Notes
 from latentfuse.runtime.driver import Wait
 from latentfuse.runtime.generation import Decoding, Feedback, Generate
+from latentfuse.runtime.gradient import DifferentiableScore, Gradient, Objective
 from latentfuse.runtime.prompts import Prompt, PromptReader, require_int
 from latentfuse.runtime.requests import Prefill, Request, Score, Scores
 from latentfuse.runtime.scheduler import Scheduler
@@ -98,11 +99,23 @@ class Model:
     async def score(
         self, context: Prompt, candidates: Tensor, top_k: int = 10, *, logits: bool = False, hidden_states: bool = False
     ) -> Scores:
-        """Run [G, n, hidden] candidates after the context. It resumes once they are enqueued on the device."""
-        require_int("top_k", top_k, 1, self.checkpoint.decoder.spec.vocabulary)
-        context, candidates = self.context(context), self._reader.vectors(candidates, "candidates", "G, n")
-        self._reader.require_room(len(context), candidates.shape[1], "a candidate's rows")
-        return await self._submit(Score(context, candidates, top_k, logits, hidden_states))
+        """Run [G, n, hidden] candidates after the context. It resumes once they are enqueued on the device.
+
+        If the candidates require a gradient, autograd can differentiate every field of the scores.
+        """
+        context, rows = self._candidates(context, candidates, top_k)
+        if isinstance(candidates, Tensor) and candidates.requires_grad and torch.is_grad_enabled():
+            tracked = candidates.to(rows, copy=True)
+            return await self._submit(DifferentiableScore(context, tracked, top_k, self._scheduler.runner))
+        return await self._submit(Score(context, rows, top_k, logits, hidden_states))
+
+    async def gradient(
+        self, context: Prompt, candidates: Tensor, objective: Objective | None = None, top_k: int = 10
+    ) -> tuple[Tensor, Tensor]:
+        """The candidates' [G] `objective(scores)`, by default their confidence, and its [G, n, hidden] gradient."""
+        context, rows = self._candidates(context, candidates, top_k)
+        objective = objective or (lambda scores: scores.confidence)
+        return await self._submit(Gradient(context, rows, top_k, self._scheduler.runner, objective))
 
     async def last(self, *parts: Prompt) -> tuple[Tensor, Tensor]:
         """The logits [vocabulary] and final hidden state [hidden] at a prompt's last position."""
@@ -187,6 +200,12 @@ class Model:
             self.account.contexts.add(node)
             node = node.parent
         return context
+
+    def _candidates(self, prompt: Prompt, candidates: Tensor, top_k: int) -> tuple[Context, Tensor]:
+        require_int("top_k", top_k, 1, self.checkpoint.decoder.spec.vocabulary)
+        context, rows = self.context(prompt), self._reader.vectors(candidates, "candidates", "G, n")
+        self._reader.require_room(len(context), rows.shape[1], "a candidate's rows")
+        return context, rows
 
     def _nonempty(self, parts: Sequence[Prompt]) -> Context:
         context = self.context(*parts)

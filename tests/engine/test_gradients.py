@@ -1,0 +1,98 @@
+"""Gradients over a cached prompt, against transformers' autograd over the whole sequence."""
+
+import pytest
+import tiny
+import torch
+
+from latentfuse.runtime import gradient as gradient_path
+
+
+def confidence(logits, hidden):
+    return -logits.log_softmax(-1).topk(10).values.mean()
+
+
+def autograd(reference, prompt, candidate, objective=confidence):
+    candidate = candidate.clone().requires_grad_()
+    inputs = torch.cat([tiny.embed(reference, prompt), candidate.to(reference.device, reference.dtype)])
+    logits, hidden = tiny.forward(reference, inputs)
+    value = objective(logits[len(prompt) :].float(), hidden[len(prompt) :].float())
+    return value.detach(), torch.autograd.grad(value, candidate)[0]
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("length", [0, 13])
+def test_the_gradient_is_transformers(family, length):
+    reference, prompt = tiny.model(family), tiny.ids(length)
+    engine, candidates = tiny.engine(tiny.model(family)), tiny.vectors(3, 9, reference.config.hidden_size)
+    values, gradients = engine.gradient(prompt, candidates)
+    assert tiny.error(values, engine.score(prompt, candidates).confidence) < 1e-5
+    for candidate, value, gradient in zip(candidates, values, gradients, strict=True):
+        expected_value, expected = autograd(reference, prompt, candidate)
+        assert tiny.error(value, expected_value) < 1e-5
+        assert tiny.error(gradient, expected) < 1e-4
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_gradient_is_as_close_to_fp32_as_transformers_own(dtype):
+    def objective(logits, hidden):
+        return logits.log_softmax(-1)[..., 7].mean(-1)
+
+    half, prompt, candidate = tiny.model().to(dtype), tiny.ids(13), tiny.vectors(9, 64).to(dtype).float()
+    exact = autograd(tiny.model().to(dtype).float(), prompt, candidate, objective)[1]
+    theirs = autograd(half, prompt, candidate, objective)[1]
+    _, [ours] = tiny.engine(half).gradient(prompt, candidate[None], lambda scores: objective(scores.logits, None))
+    assert ours.dtype == torch.float32
+    assert tiny.error(ours, exact) < 2 * tiny.error(theirs, exact)
+
+
+def test_a_score_is_differentiable_when_its_candidates_require_it():
+    def objective(logits, hidden):
+        return logits[..., 5].sum() + hidden.square().mean()
+
+    live, prompt = tiny.model("qwen2").requires_grad_(), tiny.ids(11)
+    engine, latents = tiny.engine(live), tiny.vectors(4, 96).requires_grad_()
+    scores = engine.score(prompt, 2 * latents[None])
+    engine.generate([tiny.ids(30, seed=1)], 4)  # takes the prompt's slots before backward runs
+    objective(scores.logits, scores.hidden_states).backward()
+    expected = autograd(tiny.model("qwen2"), prompt, 2 * latents.detach(), objective)[1]
+    assert tiny.error(latents.grad, 2 * expected) < 1e-4
+    assert all(parameter.grad is None for parameter in live.parameters())
+    with torch.no_grad():
+        assert not engine.score(prompt, latents[None]).confidence.requires_grad
+
+
+@pytest.mark.parametrize("kv_tokens, pass_rows, passes", [(4096, 256, [3, 1]), (4096, 10, [2, 1, 1]), (48, 256, None)])
+def test_questions_share_a_pass_and_get_their_own_gradients(kv_tokens, pass_rows, passes, monkeypatch):
+    reference, engine = tiny.model("gemma3_text"), tiny.engine(tiny.model("gemma3_text"), kv_tokens=kv_tokens)
+    jobs = [(tiny.ids(n, n), tiny.vectors(rows, 64, seed=n)) for n, rows in [(2, 5), (31, 5), (17, 6), (9, 5)]]
+    sizes, real = [], gradient_path.differentiable_scores
+    monkeypatch.setattr(gradient_path, "PASS_ROWS", pass_rows)
+    monkeypatch.setattr(gradient_path, "differentiable_scores", lambda *it: sizes.append(len(it[2])) or real(*it))
+    results = engine.run(lambda model: model.gather(model.gradient(prompt, rows[None]) for prompt, rows in jobs))
+    for (prompt, rows), (_, gradients) in zip(jobs, results, strict=True):
+        assert tiny.error(gradients[0], autograd(reference, prompt, rows)[1]) < 1e-4
+    assert passes is None or sizes == passes
+    assert engine.kv_tokens_used == 0
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_gradient_ignores_the_callers_grad_mode(mode):
+    engine, prompt, rows = tiny.engine(), tiny.ids(8), tiny.vectors(3, 64)
+    with mode():
+        _, [gradient] = engine.gradient(prompt, rows[None])
+    assert tiny.error(gradient, autograd(tiny.model(), prompt, rows)[1]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "objective, message",
+    [(lambda it: it.confidence.item(), "has no gradient"), (lambda it: it.top_logprobs, r"1 values.*\[1, 3, 10\]")],
+)
+def test_a_bad_objective_fails_alone(objective, message):
+    engine, prompt, rows = tiny.engine(), tiny.ids(8), tiny.vectors(1, 3, 64)
+
+    async def refused(model):
+        with pytest.raises(ValueError, match=message):
+            await model.gradient(prompt, rows, objective)
+
+    _, (_, [gradient]) = engine.run(lambda model: model.gather([refused(model), model.gradient(prompt, rows)]))
+    assert tiny.error(gradient, autograd(tiny.model(), prompt, rows[0])[1]) < 1e-4

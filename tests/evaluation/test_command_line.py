@@ -115,3 +115,14 @@ def test_solve_prints_the_engines_answer(tiny_checkpoint, capsys):
     engine = Engine(tiny_checkpoint, kv_tokens=4096, batch_invariant=True)
     [solution] = engine.solve("If x=2, what is 2x?", LTPO(steps=2), max_new_tokens=12)
     assert capsys.readouterr().out == solution.text + "\n"
+
+
+def test_check_passes_and_notices_a_wrong_engine(tiny_checkpoint, capsys, monkeypatch):
+    words = ["check", "--model", str(tiny_checkpoint), "--kv-tokens", "4096"]
+    assert main(words) == 0
+    assert capsys.readouterr().out.startswith("ok")
+
+    prefill = Engine.prefill
+    monkeypatch.setattr(Engine, "prefill", lambda self, ids, **options: prefill(self, ids[::-1], **options))
+    assert main(words) == 1
+    assert "FAILED" in capsys.readouterr().out

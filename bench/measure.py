@@ -1,6 +1,7 @@
 """What the benchmarks share: interleaved timing, random models at true shapes, and the machine's ceilings."""
 
 import json
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -11,6 +12,10 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from latentfuse import Question
+from latentfuse.evaluation import load_questions
+
+SMOL = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 SHAPES: dict[str, dict[str, Any]] = json.loads(Path(__file__).with_name("shapes.json").read_text())
 
 
@@ -38,6 +43,12 @@ def random_model(name: str, **changes: Any) -> Any:
     with torch.device("cuda"):
         config = AutoConfig.for_model(**{**SHAPES[name], **changes})
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
+
+
+def questions(dataset: str, count: int, **settings: Any) -> list[Question]:
+    """The first questions of "gsm8k" or "math"."""
+    source = os.environ.get(f"LATENTFUSE_{dataset.upper()}", {"math": "math500"}.get(dataset, dataset))
+    return [Question(row.text, **settings) for row in load_questions(source)[:count]]
 
 
 def random_ids(count: int, seed: int = 0) -> list[int]:

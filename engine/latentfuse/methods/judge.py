@@ -113,7 +113,7 @@ class Judge:
 
     @cached_property
     def _markers(self) -> frozenset[int]:
-        return self._model.stop_ids.union(self._model.chat._special)
+        return self._model.stop_ids.union(self._model.chat.special_tokens)
 
     @cached_property
     def _yes_and_no(self) -> tuple[Tensor, int]:

@@ -81,18 +81,20 @@ class Chat:
         """
         tokenizer = self._tokenizer
         used = {*self.ask(Question("?")), tokenizer.eos_token_id}
-        free = {i: text for i, text in self._special.items() if i not in used and not _BOUNDARY.search(text)}
+        free = {i: text for i, text in self.special_tokens.items() if i not in used and not _BOUNDARY.search(text)}
         spare = [i for i, text in free.items() if "reserved" in text or "unused" in text]
         options = [*spare, tokenizer.pad_token_id, tokenizer.unk_token_id, *reversed(free)]
         return next((i for i in options if i in free), self.encode("_")[-1])
 
     @cached_property
-    def _special(self) -> dict[int, str]:
+    def special_tokens(self) -> dict[int, str]:
         return {i: token.content for i, token in sorted(self._tokenizer.added_tokens_decoder.items()) if token.special}
 
     @cached_property
     def _markers(self) -> re.Pattern[str]:
-        return re.compile("|".join(map(re.escape, sorted(self._special.values(), key=len, reverse=True))) or "(?!)")
+        return re.compile(
+            "|".join(map(re.escape, sorted(self.special_tokens.values(), key=len, reverse=True))) or "(?!)"
+        )
 
     @cached_property
     def _opening(self) -> list[int]:

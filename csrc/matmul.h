@@ -70,7 +70,7 @@ INLINE void dots(const Packed<W>* x, const W* const (&w)[N], Int steps, Four (&o
     UNROLL for (int i = 0; i < M * N; i += 4) out[i / 4] = sums(sum[i], sum[i + 1], sum[i + 2], sum[i + 3]);
 }
 
-// out[M, PANEL] = the only tile's products with a panel, over the whole steps. Each weight is used once, so the
+// out[M, PANEL] += the only tile's products with a panel, over the whole steps. Each weight is used once, so the
 // strips are read in order and fetched just ahead, which the hardware prefetcher follows: 10% faster than `sweep`.
 template <class W, int M>
 __attribute__((noinline)) void stream(const Packed<W>* x, const W* const* weights, Int columns, Groups chunks,
@@ -82,18 +82,17 @@ __attribute__((noinline)) void stream(const Packed<W>* x, const W* const* weight
             const Int turn = std::min(first + n, columns - 1);
             column[n] = turn % STRIPS * (columns / STRIPS) + turn / STRIPS;
         }
-        Four sum[(M * N + 3) / 4] = {}, products[(M * N + 3) / 4];
         for (Int chunk = 0, step = 0, end; chunk < chunks.groups; ++chunk, step = end) {
             end = chunks.first(chunk + 1);
             const W* w[N];
             UNROLL for (int n = 0; n < N; ++n) w[n] = weights[column[n]] + step * STEP;
+            Four products[(M * N + 3) / 4];
             dots<W, M, N>(x + step * M * STEP, w, end - step, products, [&](Int at) __attribute__((always_inline)) {
                 UNROLL for (int i = 0; i < N * LINES; ++i)
                     __builtin_prefetch((const char*)(w[i % N] + at) + AHEAD + i / N * LINE);
             });
-            UNROLL for (int i = 0; i < M * N; i += 4) sum[i / 4] += products[i / 4];
+            UNROLL for (int i = 0; i < M * N; ++i) out[i / N * PANEL + column[i % N]] += products[i / 4][i % 4];
         }
-        UNROLL for (int i = 0; i < M * N; ++i) out[i / N * PANEL + column[i % N]] = sum[i / 4][i % 4];
     }
 }
 
@@ -147,10 +146,10 @@ INLINE void multiply_panel(const Packed<W>* x, Int rows, Int inputs, const W** w
                 sweep<W, m>(chunk, weights, columns, at, steps, out + row * PANEL, fetcher);
             });
     };
+    std::memset(out, 0, rows * PANEL * sizeof(float));
     if (rows <= STREAM_ROWS) {
         with_count<STREAM_ROWS>(rows, [&](auto m) { stream<W, m>(x, weights, columns, chunks, out); });
     } else {
-        std::memset(out, 0, rows * PANEL * sizeof(float));
         for (Int chunk = 0; chunk < chunks.groups; ++chunk)
             add_chunk(chunks.first(chunk), chunks.size(chunk), chunks.first(chunk) * STEP);
     }

@@ -79,13 +79,13 @@ __attribute__((noinline)) void stream(const Packed<W>* x, const W* const* weight
     for (Int first = 0; first < columns; first += N) {
         Int column[N];
         UNROLL for (int n = 0; n < N; ++n) {
-            const Int turn = std::min(first + n, columns - 1);
-            column[n] = turn % STRIPS * (columns / STRIPS) + turn / STRIPS;
+            const Int turn = first + n;  // past the last column, results go to unused places
+            column[n] = turn < columns ? turn % STRIPS * (columns / STRIPS) + turn / STRIPS : turn;
         }
         for (Int chunk = 0, step = 0, end; chunk < chunks.groups; ++chunk, step = end) {
             end = chunks.first(chunk + 1);
             const W* w[N];
-            UNROLL for (int n = 0; n < N; ++n) w[n] = weights[column[n]] + step * STEP;
+            UNROLL for (int n = 0; n < N; ++n) w[n] = weights[std::min(column[n], columns - 1)] + step * STEP;
             Four products[(M * N + 3) / 4];
             dots<W, M, N>(x + step * M * STEP, w, end - step, products, [&](Int at) __attribute__((always_inline)) {
                 UNROLL for (int i = 0; i < N * LINES; ++i)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from latentfuse_kernels.arguments import Attention, Draws, Layout
 from latentfuse_kernels.cpu import CpuOps, instruction_sets
@@ -49,6 +50,19 @@ def test_products_of_small_integers_are_exact(ops, dtype, inputs):
     ]:
         x, weight = torch.randint(-4, 5, [rows, inputs]).float(), torch.randint(-4, 5, [outputs, inputs]).float()
         assert torch.equal(product(ops, guarded(x), guarded(weight.to(dtype))), x @ weight.T), (rows, outputs)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_every_remainder_of_rows_and_outputs(ops, threads):
+    torch.set_num_threads(threads)
+    x, weight = torch.randint(-2, 3, [17, 70]).float(), torch.randint(-2, 3, [200, 70]).bfloat16()
+    exact = x @ weight.float().T
+    for outputs in range(1, 101):
+        gated = F.silu(exact[:, :outputs]) * exact[:, outputs : 2 * outputs]
+        for rows in [*range(1, 10), 17]:
+            assert torch.equal(product(ops, x[:rows], weight[:outputs]), exact[:rows, :outputs]), (rows, outputs)
+            found = ops.gated(x[:rows], weight[: 2 * outputs], "silu")
+            assert torch.allclose(found, gated[:rows], rtol=1e-5, atol=0), (rows, outputs)
 
 
 @every_dtype

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -110,7 +110,7 @@ class DifferentiableScore(_Differentiated[Scores]):
 class Gradient(_Differentiated[tuple[Tensor, Tensor]]):
     """An objective's values and gradients. The requests that are ready in one step share their passes."""
 
-    _ready: WeakKeyDictionary[Batch, list[Gradient]] = WeakKeyDictionary()
+    _ready: ClassVar[WeakKeyDictionary[Batch, list[Gradient]]] = WeakKeyDictionary()
 
     def __init__(self, context: Context, candidates: Tensor, top_k: int, runner: Runner, objective: Objective) -> None:
         super().__init__(context, candidates, top_k, runner)

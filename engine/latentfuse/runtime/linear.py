@@ -12,7 +12,8 @@ BLOCK = 1 << 18  # weights that are widened at a time, so that they stay in cach
 
 def project(ops: Ops, x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T` in fp32, for [rows, inputs] `x`."""
-    return ops.logits(x.contiguous(), torch.arange(len(x), dtype=torch.int32, device=x.device), weight)
+    with torch.cuda.device_of(x):
+        return ops.logits(x.contiguous(), torch.arange(len(x), dtype=torch.int32, device=x.device), weight)
 
 
 class Linear(torch.autograd.Function):

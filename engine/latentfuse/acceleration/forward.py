@@ -1,0 +1,171 @@
+"""A forward call of the model's body, answered from the engine in transformers' own types."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from latentfuse.acceleration.session import Session
+from latentfuse.acceleration.support import Unsupported
+
+CACHE_NAMES = ("cache", "past_key_values")  # transformers has renamed it
+
+
+@dataclass(frozen=True)
+class Call:
+    """The arguments of a forward call that the engine can serve."""
+
+    ids: Tensor | None
+    embeddings: Tensor | None
+    use_cache: bool
+    hidden_states: bool
+    return_dict: bool
+
+    @classmethod
+    def read(cls, arguments: dict[str, Any], decoder: Any) -> "Call":
+        given = present(arguments)
+        use_cache, hidden_states, attentions, return_dict = (
+            given.pop(name, getattr(decoder.config, name, False))
+            for name in ("use_cache", "output_hidden_states", "output_attentions", "return_dict")
+        )
+        if any(name in given for name in CACHE_NAMES):
+            raise Unsupported("the caller passes its own cache")
+        require_plain_outputs(attentions, hidden_states)
+        ids, embeddings = given.pop("input_ids", None), given.pop("inputs_embeds", None)
+        inputs, weight = embeddings if ids is None else ids, decoder.embed_tokens.weight
+        if (ids is None) == (embeddings is None) or not is_batch(inputs, weight, 3 if ids is None else 2):
+            raise Unsupported("the input is not one batch of ids or embeddings, on the model's device and in its dtype")
+        given.pop("labels", None)
+        if left_padding(given, inputs).any():
+            raise Unsupported("a forward call has padding, whose outputs depend on the attention implementation")
+        return cls(ids, embeddings, bool(use_cache), bool(hidden_states), return_dict is not False)
+
+    @property
+    def positions(self) -> int:
+        """Slots that it needs, with one a sequence to check the weights."""
+        inputs = self.embeddings if self.ids is None else self.ids
+        assert inputs is not None
+        return inputs.shape[0] * (inputs.shape[1] + 1)
+
+
+def present(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: it for name, it in arguments.items() if it is not None and not (isinstance(it, dict) and not it)}
+
+
+def require_plain_outputs(attentions: Any, hidden_states: Any) -> None:
+    if attentions:
+        raise Unsupported("attention outputs were asked for")
+    if hidden_states is not None and not isinstance(hidden_states, int):
+        raise Unsupported("hidden states of chosen layers were asked for")
+
+
+def is_batch(inputs: Any, table: Tensor, axes: int) -> bool:
+    if type(inputs) not in (Tensor, torch.nn.Parameter) or inputs.ndim != axes or not inputs.numel():
+        return False
+    return inputs.device == table.device and (
+        axes == 2 or (inputs.shape[2], inputs.dtype) == (table.shape[1], table.dtype)
+    )
+
+
+def left_padding(arguments: dict[str, Any], inputs: Tensor) -> Tensor:
+    """[B] on the host: each row's count of padding. `arguments` must say nothing else that changes the result."""
+    mask, positions, types = (arguments.pop(it, None) for it in ("attention_mask", "position_ids", "token_type_ids"))
+    if arguments:
+        raise Unsupported(f"the argument {min(arguments)} was given")
+    if types is not None and types.any():
+        raise Unsupported("token_type_ids mark an image")
+    count, length = inputs.shape[:2]
+    columns, padding = torch.arange(length, device="cpu"), torch.zeros(count, 1, dtype=torch.long, device="cpu")
+    if mask is not None:
+        if not isinstance(mask, Tensor) or mask.shape != (count, length) or mask.requires_grad:
+            raise Unsupported("the attention mask is not [batch, length]")
+        mask = mask.cpu() != 0
+        padding = (~mask).sum(1, keepdim=True)
+        if not (mask == (columns >= padding)).all() or padding.max() == length:
+            raise Unsupported("the attention mask has padding other than on the left")
+    if positions is not None and (
+        positions.shape not in ((1, length), (count, length))
+        or not ((positions.cpu() == columns - padding) | (columns < padding)).all()
+    ):
+        raise Unsupported("position_ids do not count up from 0")
+    return padding[:, 0]
+
+
+def forward(
+    session: Session, call: Call, output_type: type, in_backward: Callable[[], AbstractContextManager[None]]
+) -> Any:
+    embeddings = session.decoder.embed_tokens(call.ids) if call.embeddings is None else call.embeddings
+    _, slots = session.start(list(embeddings.detach()))
+    tensors = session.hidden_states(slots, call.hidden_states)
+    count = len(tensors)
+    tensors += session.keys_and_values(slots) if call.use_cache else []
+    if carries_gradient(session, call):
+        learning = {name: parameter for name, parameter in session.parameters.items() if parameter.requires_grad}
+        again = partial(_original, session.decoder, call.hidden_states, call.use_cache, list(learning), in_backward)
+        # A copy, as scripts edit their embeddings in place after the call.
+        tensors = list(_Recomputed.apply(tensors, again, embeddings.clone(), *learning.values()))
+    output = output_type(
+        tensors[count - 1],
+        session.cache(tensors[count:]) if call.use_cache else None,
+        (embeddings, *tensors[:count]) if call.hidden_states else None,
+    )
+    return output if call.return_dict else output.to_tuple()
+
+
+def carries_gradient(session: Session, call: Call) -> bool:
+    source = session.decoder.embed_tokens.weight if call.embeddings is None else call.embeddings
+    return torch.is_grad_enabled() and any(it.requires_grad for it in (source, *session.parameters.values()))
+
+
+def _original(
+    decoder: Any, hidden_states: bool, use_cache: bool, names: list[str], in_backward: Any, *inputs: Tensor
+) -> list[Tensor]:
+    """What `forward` gathers, from transformers' own code and with its graph."""
+    cache = DynamicCache()  # with no config it drops nothing that is outside a window
+    arguments = {"inputs_embeds": inputs[0], "output_hidden_states": hidden_states, "return_dict": True}
+    arguments |= {"use_cache": use_cache, cache_name(): cache if use_cache else None}
+    with in_backward():
+        output = torch.func.functional_call(decoder, dict(zip(names, inputs[1:], strict=True)), (), arguments)
+    states = output.hidden_states[1:] if hidden_states else [output.last_hidden_state]
+    return [*states, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))]
+
+
+def cache_name() -> str:
+    from transformers.modeling_outputs import BaseModelOutputWithPast
+
+    return next(name for name in CACHE_NAMES if name in BaseModelOutputWithPast.__dataclass_fields__)
+
+
+class _Recomputed(torch.autograd.Function):
+    """Most outputs that carry a gradient are never differentiated, so the graph is built only if `backward` comes."""
+
+    @staticmethod
+    def forward(ctx: Any, outputs: list[Tensor], again: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.again = again
+        ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)
+        return tuple(output.detach() for output in outputs)  # not views, which could not be edited in place
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        with torch.enable_grad():
+            # Through views, so that hooks on the inputs fire once, in the caller's pass.
+            inputs = [tensor.view_as(tensor) for tensor in ctx.saved_tensors]
+            outputs = ctx.again(*inputs)
+        used = [i for i, gradient in enumerate(gradients) if gradient is not None and outputs[i].requires_grad]
+        wanted = [tensor for tensor in inputs if tensor.requires_grad]
+        found = iter(
+            torch.autograd.grad(
+                [outputs[i] for i in used],
+                wanted,
+                [gradients[i] for i in used],
+                allow_unused=True,
+                create_graph=torch.is_grad_enabled(),
+            )
+        )
+        return None, None, *(next(found) if tensor.requires_grad else None for tensor in inputs)

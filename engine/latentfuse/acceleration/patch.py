@@ -1,0 +1,222 @@
+"""Puts the engine behind a model's body, head and `generate`, and decides which of the two answers each call."""
+
+import inspect
+import logging
+import math
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import update_wrapper
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+from latentfuse.acceleration import support
+from latentfuse.acceleration.forward import Call, carries_gradient, forward
+from latentfuse.acceleration.generate import Generation, require_plain_loop
+from latentfuse.acceleration.overrides import Overrides
+from latentfuse.acceleration.session import Session, Usage
+from latentfuse.acceleration.support import Unsupported
+
+AnyModel = TypeVar("AnyModel")
+logger = logging.getLogger("latentfuse")
+
+
+def accelerate(model: AnyModel, memory_gib: float | None = None) -> AnyModel:
+    """Speed up a transformers model in place, and return it. `model.acceleration` counts its calls and can undo it.
+
+    `memory_gib` bounds what is kept between calls; by default, a quarter of the memory that is free.
+    """
+    given: Any = model
+    if not isinstance(given, PreTrainedModel):
+        raise TypeError(
+            f"accelerate takes a loaded transformers model (merge adapters first), not {type(model).__name__}"
+        )
+    if memory_gib is not None and not (isinstance(memory_gib, int | float) and 0 < memory_gib < math.inf):
+        raise ValueError(f"memory_gib must be a positive number, not {memory_gib!r}")
+    if "acceleration" in vars(given):
+        given.acceleration.undo()
+    Acceleration(given, memory_gib)
+    return model
+
+
+class _Thread(threading.local):
+    original = False  # inside a call that the original code is answering
+    fast_head = True  # the body's last call was accelerated; after a fallback the head is the original too
+
+
+class Acceleration(Usage):
+    """`calls` were accelerated. `fallbacks` counts the others by reason."""
+
+    def __init__(self, model: Any, memory_gib: float | None) -> None:
+        self.calls = 0
+        self.fallbacks: Counter[str] = Counter()
+        self._model, self._memory_gib = model, memory_gib
+        self._lock, self._thread = threading.RLock(), _Thread()
+        self._session: Session | None = None
+        self._fingerprint: list[Any] = []
+        self._refusal = ""  # why the model with that fingerprint has no session
+        self._differentiated = False  # whether backward followed the last call that carried a gradient
+        self._overrides = Overrides()
+
+        self._body, self._head = model.base_model, model.get_output_embeddings()
+        self._wrap(self._body, "forward", self._forward)
+        self._wrap(self._body, "_apply", self._apply)
+        if self._head is not None:
+            self._wrap(self._head, "forward", self._logits)
+        if model.can_generate():
+            self._wrap(model, "generate", self._generate)
+        self._overrides.set(model, "acceleration", self)
+        with suppress(Unsupported):  # the weights move now, before the script can take views of them
+            self._open(1, False)
+
+    def __repr__(self) -> str:
+        counts = f"reused_positions={self.reused_positions}, computed_positions={self.computed_positions}"
+        return f"Acceleration(calls={self.calls}, fallbacks={dict(self.fallbacks)}, {counts})"
+
+    def undo(self) -> None:
+        """Make it the plain model again, and free the engine's memory."""
+        with self._lock:
+            self._overrides.undo()
+            self._session = None
+
+    def _wrap(self, module: nn.Module, name: str, ours: Callable[..., Any]) -> None:
+        original = getattr(module, name)
+        parameters = inspect.signature(original).parameters.values()
+        names = [it.name for it in parameters if it.kind is it.POSITIONAL_OR_KEYWORD]
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or self._thread.original or not self._overrides:
+                return original(*args, **kwargs)
+            if len(args) > len(names) or not kwargs.keys().isdisjoint(names[: len(args)]):
+                return original(*args, **kwargs)  # for its TypeError
+            return ours(original, dict(zip(names, args, strict=False), **kwargs))
+
+        self._overrides.set(module, name, update_wrapper(method, original))
+
+    @contextmanager
+    def _original_code(self) -> Iterator[None]:
+        before, self._thread.original = self._thread.original, True
+        try:
+            yield
+        finally:
+            self._thread.original = before
+
+    @contextmanager
+    def _in_backward(self) -> Iterator[None]:
+        self._differentiated = True
+        with self._original_code():
+            yield
+
+    def _note(self, reason: str) -> None:
+        self._thread.fast_head = False
+        self.fallbacks[reason] += 1
+        if self.fallbacks[reason] == 1:
+            logger.warning("latentfuse.accelerate leaves calls of this kind to transformers: %s", reason)
+
+    def _open(self, positions: int, every_layer: bool) -> Session:
+        """A session on the model as it now is, with room for `positions`."""
+        model, session = self._model, self._session
+        support.require_family(model)
+        decoder, head = model.get_decoder(), model.get_output_embeddings()
+        support.require_plain_torch(decoder.device)
+        if model.base_model is not self._body or not self._overrides.alone(self._body, "forward"):
+            raise Unsupported("the model's body or its forward was replaced")
+        fingerprint = support.fingerprint(self._body, decoder, head)
+        if fingerprint != self._fingerprint:
+            session, self._fingerprint, self._refusal = None, fingerprint, ""
+        if self._refusal:
+            raise Unsupported(self._refusal)
+        if session and (session.size < positions <= session.limit or every_layer > session.every_layer):
+            every_layer |= session.every_layer
+            session = None
+        if session is None:
+            self._session = None  # its memory first
+            try:
+                self._session = session = Session(model, self._memory_gib, positions, every_layer, self)
+            except Unsupported as refusal:
+                self._refusal = str(refusal)
+                raise
+            self._fingerprint = support.fingerprint(self._body, decoder, head)
+        if positions > session.size:
+            raise Unsupported(f"a call needs more than the {session.limit:,} positions that fit; raise memory_gib")
+        return session
+
+    def _forward(self, original: Any, arguments: dict[str, Any]) -> Any:
+        watch = False
+        try:
+            support.require_family(self._model)
+            call = Call.read(arguments, self._model.get_decoder())
+            with self._lock:
+                session = self._open(call.positions, call.hidden_states)
+                if self._differentiated and carries_gradient(session, call):
+                    self._differentiated, watch = False, True
+                    raise Unsupported("backward follows the call, and needs every row's activations")
+                output = forward(session, call, _output_type(self._model), self._in_backward)
+                self.calls += 1
+            self._thread.fast_head = True
+            return output
+        except Unsupported as reason:
+            self._note(str(reason))
+        output = original(**arguments)
+        if watch and output[0].requires_grad:
+            output[0].register_hook(lambda _: setattr(self, "_differentiated", True))
+        return output
+
+    def _logits(self, original: Any, arguments: dict[str, Any]) -> Tensor:
+        session, head, x = self._session, self._head, arguments.get("input")
+        fast = session and session.device.type == "cpu" and self._thread.fast_head and not head.training
+        if session and fast and type(x) in (Tensor, nn.Parameter) and self._overrides.alone(head, "forward"):
+            assert x is not None
+            weight, wanted = head.weight, (session.dtype, session.device, session.weights.head.shape[1:])
+            same = weight.is_set_to(session.weights.head) and head.bias is None
+            if same and x.numel() and (x.dtype, x.device, x.shape[-1:]) == wanted:
+                with suppress(Unsupported), self._lock:
+                    support.require_plain_torch(session.device)
+                    return session.head(x, weight)
+        return original(*arguments.values())
+
+    def _generate(self, original: Any, arguments: dict[str, Any]) -> Any:
+        def loop(model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, **rest: Any) -> Any:
+            config, table = rest.pop("generation_config"), model.get_input_embeddings().weight
+            with self._lock:
+                generation = Generation(self._open, input_ids, logits_processor, stopping_criteria, config, rest, table)
+                output = generation.run(arguments.get("streamer"))
+                self.calls += 1
+            return output
+
+        model = self._model
+        try:
+            support.require_family(model)
+            require_plain_loop(arguments)
+            support.require_own_code(model, "forward", "generate", "_sample", "prepare_inputs_for_generation")
+            support.require_no_hooks(model)
+            support.require_no_hooks(model.get_output_embeddings())
+            methods = (model, "forward"), (model, "generate"), (model, "prepare_inputs_for_generation")
+            if not all(self._overrides.alone(*it) for it in (*methods, (model.get_output_embeddings(), "forward"))):
+                raise Unsupported("the model's forward or generate was replaced")
+            return original(**arguments | {"streamer": None, "custom_generate": loop})
+        except Unsupported as reason:
+            self._note(str(reason))
+        with self._original_code():
+            return original(**arguments)
+
+    def _apply(self, original: Any, arguments: dict[str, Any]) -> Any:
+        """`.to` and its kin come here: let go of weights that have moved, which would be a second copy."""
+        result = original(**arguments)
+        session = self._session
+        if session and session.decoder.embed_tokens.weight.data_ptr() != session.weights.embedding.data_ptr():
+            self._session = None
+        return result
+
+
+def _output_type(model: Any) -> type:
+    if model.config.model_type != "gemma3":
+        return BaseModelOutputWithPast
+    from transformers.models.gemma3.modeling_gemma3 import Gemma3ModelOutputWithPast
+
+    return Gemma3ModelOutputWithPast

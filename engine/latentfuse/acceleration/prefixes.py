@@ -1,0 +1,57 @@
+"""Finds how much of an input has been seen before, by its values: a tree of the recent inputs' rows."""
+
+import torch
+from torch import Tensor
+
+from latentfuse.runtime.cache import Cache
+from latentfuse.runtime.context import Context
+
+
+class Prefixes:
+    """It holds as many rows as the pool does, and forgets the least recently used first."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        # A branch, by the context that it leaves, the position and its first row. In order of last use.
+        self._branches: dict[tuple[Context | None, int, bytes], Context] = {}
+        self._rows = 0
+
+    def clear(self) -> None:
+        self._branches.clear()
+        self._rows = 0
+
+    def context(self, rows: Tensor) -> Context:
+        """The context of [n, hidden] fp32 `rows`, on the KV of their longest known prefix."""
+        node: Context | None = None
+        done, path = 0, []
+        while done < len(rows):
+            rest = rows[done:]
+            key = (node, done, rest[0].cpu().numpy().tobytes())
+            if key in self._branches:
+                node = self._branches[key]
+                assert isinstance(node.inputs, Tensor)
+                done += _common_rows(node.inputs, rest)
+                path.append(key)
+                continue
+            if node is not None and done == len(node):  # a sequence that grows a token a call stays one context
+                assert isinstance(node.inputs, Tensor)
+                node.inputs = torch.cat([node.inputs, rest])
+            else:
+                node = self._branches[key] = Context(self._cache, rest.clone(), node, done)
+                path.append(key)
+            done, self._rows = len(rows), self._rows + len(rest)
+        for key in reversed(path):  # a parent is then never older than its branches, so the oldest is a leaf
+            self._branches[key] = self._branches.pop(key)
+        while self._rows > self._cache.size and self._branches:
+            self._rows -= len(self._branches.pop(next(iter(self._branches))).inputs)
+        assert node is not None
+        return node.cut(len(rows))
+
+
+def _common_rows(a: Tensor, b: Tensor) -> int:
+    """Compared as bits, so that NaN equals itself."""
+    length = min(len(a), len(b))
+    a, b = a[:length].view(torch.int32), b[:length].view(torch.int32)
+    differs = (a != b).any(1) if a.is_cuda else torch.from_numpy((a.numpy() != b.numpy()).any(1))
+    first = differs.nonzero()[:1].tolist()
+    return first[0][0] if first else length

@@ -1,0 +1,167 @@
+"""An engine on a live model's weights, with its memory of recent inputs."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from latentfuse.acceleration.head import Head
+from latentfuse.acceleration.prefixes import Prefixes
+from latentfuse.acceleration.recording import RecordingOps
+from latentfuse.acceleration.support import Unsupported, require_stock_model
+from latentfuse.model.chat import Chat
+from latentfuse.model.checkpoint import Checkpoint
+from latentfuse.model.decoder import Decoder
+from latentfuse.model.spec import Spec, read_spec
+from latentfuse.model.weights import take_weights
+from latentfuse.runtime.context import Context
+from latentfuse.runtime.engine import Engine
+from latentfuse.runtime.memory import _available_host_memory
+from latentfuse.runtime.requests import Prefill
+from latentfuse.runtime.step import to_device
+from latentfuse_kernels import ops_for
+
+FIRST_POSITIONS = 8192  # the pool grows past this only for a call that needs more
+HEAD_BYTES = 256 << 20
+
+
+@dataclass
+class Usage:
+    reused_positions: int = 0
+    computed_positions: int = 0
+
+
+class Session:
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def __init__(self, model: Any, memory_gib: float | None, positions: int, every_layer: bool, usage: Usage) -> None:
+        require_stock_model(model)
+        self.decoder = decoder = model.get_decoder()
+        self.every_layer, self._usage = every_layer, usage
+        self.dtype, self.device = dtype, device = decoder.dtype, decoder.device
+        try:
+            spec = read_spec(model.config, device)
+        except ValueError as error:
+            raise Unsupported(str(error)) from error
+
+        budget = int(_free_bytes(device) / 4 if memory_gib is None else memory_gib * 2**30)
+        head_bytes = min(HEAD_BYTES, budget // 4) if device.type == "cpu" else 0
+        values = len(spec.layers) * 2 * spec.kv_heads * spec.head_dim + spec.hidden * len(spec.layers) ** every_layer
+        self.limit = max((budget - head_bytes) // (values * dtype.itemsize + 4 * spec.hidden), 1)
+        self.size = min(max(FIRST_POSITIONS, 1 << (positions - 1).bit_length()), self.limit)
+
+        # A row's bits must not depend on its step: `start` compares them.
+        ops = ops_for(device, batch_invariant=True)
+        spec = _with_own_rotations(spec, decoder, self.size)
+        weights = take_weights(model, spec, ops, dtype, device, share=True)
+        if spec.gemma:
+            weights = replace(weights, embedding_scale=float(decoder.embed_tokens.embed_scale.to(dtype)))
+        recording: Any = RecordingOps(ops, weights, self.size, every_layer)
+        checkpoint = Checkpoint(model.name_or_path, Decoder(spec, weights), recording, Chat(None), frozenset())
+        self.engine = Engine(checkpoint, kv_tokens=self.size)
+        self.weights, self.head = weights, Head(ops, weights.head, head_bytes)
+        self.parameters = {name: it for name, it in decoder.named_parameters() if name != "embed_tokens.weight"}
+        self._states: Tensor = recording.states
+        self._prefixes = Prefixes(self.engine.scheduler.cache)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def start(self, prompts: list[Tensor]) -> tuple[list[Context], Tensor]:
+        """Compute [n, hidden] prompts, reusing what is cached. Returns their contexts and their `slots`.
+
+        An edit through `.data` leaves no trace on a parameter. So the last cached row of each prompt is run again,
+        in the same step, and if it comes out differently the weights have changed and nothing cached is used.
+        """
+        rows = [prompt.detach().float().contiguous() for prompt in prompts]
+        contexts = [self._prefixes.context(each) for each in rows]
+        cached = [it for context in contexts if (it := _last_cached(context))]
+        reused = sum(node.start + row + 1 for node, row in cached)
+        probed = list(dict.fromkeys(cached))
+        before = self._bits([node.residence.slots[row] for node, row in probed])
+        probes = [Context(node.cache, node.inputs[row : row + 1], node, node.start + row) for node, row in probed]
+        tables = self._compute([*probes, *contexts])
+        if not torch.equal(before, self._bits([table[-1] for table in tables[: len(probes)]])):
+            self._prefixes.clear()
+            self.engine.scheduler.cache.evict_all()
+            return self.start(prompts)
+        self._usage.reused_positions += reused
+        self._usage.computed_positions += sum(map(len, rows)) - reused
+        return contexts, self._padded(tables[len(probes) :])
+
+    @torch.inference_mode(False)
+    def slots(self, contexts: list[Context]) -> Tensor:
+        """[B, longest]: the contexts' slots, computed, and valid until the engine next runs. Padded on the left."""
+        return self._padded(self._compute(contexts))
+
+    def hidden_states(self, slots: Tensor, every_layer: bool) -> list[Tensor]:
+        """[B, n, hidden] each: as transformers' `hidden_states` after the first, or only the last."""
+        layers = self._states if every_layer else self._states[-1:]
+        flat = slots.flatten()
+        return [layer.index_select(0, flat).unflatten(0, slots.shape) for layer in layers]
+
+    def keys_and_values(self, slots: Tensor) -> list[Tensor]:
+        """[B, kv_heads, n, head_dim] each: the first layer's keys, its values, the second's keys and so on."""
+        kv = self.engine.scheduler.runner.kv
+        heads, pool, width = kv.shape[2:]
+        rows = (slots[:, None] + torch.arange(0, heads * pool, pool, device=slots.device)[:, None]).flatten()
+        shape = (len(slots), heads, -1, width)
+        return [plane.index_select(0, rows).view(shape) for plane in kv.view(-1, heads * pool, width)]
+
+    def cache(self, keys_and_values: list[Tensor]) -> Any:
+        cache = DynamicCache(config=self.decoder.config)
+        for layer, keys, values in zip(cache.layers, keys_and_values[::2], keys_and_values[1::2], strict=True):
+            if layer.is_sliding:
+                layer.update(keys, values)
+            else:  # `update` would copy them again
+                layer.lazy_initialization(keys, values)
+                layer.keys, layer.values = keys, values
+        return cache
+
+    def _compute(self, contexts: list[Context]) -> list[np.ndarray]:
+        self.engine.run(lambda model: model.gather(Prefill(it, lambda *_: None, len(it)) for it in contexts))
+        lineages = [context.lineage() for context in contexts]
+        if any(node.residence.computed < used for lineage in lineages for node, used in lineage):
+            # Rows that they do not use crowded one of them out. Alone, they fit.
+            self.engine.scheduler.cache.evict_all()
+            return self._compute(contexts)
+        return [np.concatenate([node.residence.slots[:used] for node, used in lineage]) for lineage in lineages]
+
+    def _padded(self, tables: list[np.ndarray]) -> Tensor:
+        padded = np.empty((len(tables), max(map(len, tables))), np.int64)
+        for row, table in zip(padded, tables, strict=True):
+            row[: -len(table)], row[-len(table) :] = table[0], table
+        return to_device(padded, self.device)
+
+    def _bits(self, slots: list[Any]) -> Tensor:
+        index = to_device(np.array(slots, np.int64), self.device)
+        kv = self.engine.scheduler.runner.kv
+        return torch.cat([self._states[-1, index].flatten(), kv[:, :, :, index].flatten()]).view(torch.int16)
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _available_host_memory()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def _last_cached(context: Context) -> tuple[Context, int] | None:
+    for node, used in reversed(context.lineage()):
+        if node.residence.computed:
+            return node, min(node.residence.computed, used) - 1
+    return None
+
+
+def _with_own_rotations(spec: Spec, decoder: Any, length: int) -> Spec:
+    """Casting a model rounds its rope frequencies too, so the tables come from its module and not from its config."""
+    positions = torch.arange(length, device=decoder.device)[None]
+    kinds = [(kind,) for kind in decoder.config.layer_types] if spec.gemma else [()] * len(spec.layers)
+    tables = {}
+    for kind in set(kinds):
+        cos, sin = decoder.rotary_emb(positions.float(), positions, *kind)
+        tables[kind] = torch.cat([cos[0].chunk(2, -1)[0], sin[0].chunk(2, -1)[0]], -1)
+    layers = tuple(replace(layer, rotation=tables[kind]) for layer, kind in zip(spec.layers, kinds, strict=True))
+    return replace(spec, layers=layers, context_length=length)

@@ -106,7 +106,7 @@ def test_speculation_overheads(figures, model, monkeypatch):
         idle = step_ms(engine, 1, **hot)
         speculator, predict = tiny.draft_freely(engine).scheduler.speculator, Reader.predict
         observe, sizes = speculator.observe, []
-        monkeypatch.setattr(Reader, "predict", lambda *given: predict(*given) | {5: 0.6, 6: 0.2, 7: 0.1})
+        monkeypatch.setattr(Reader, "predict", lambda *given: [predict(*given), ({5: 6, 6: 2, 7: 1}, 10)][1])
         speculator.observe = lambda step, parts: [sizes.append(step.rows), observe(step, parts), speculator.restart()]
         verifying = step_ms(engine, 1, **hot)
         assert sizes.count(16) > 360

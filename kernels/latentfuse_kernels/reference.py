@@ -34,7 +34,7 @@ def rotated_qkv(x: Tensor, layer: Attention, positions: Tensor) -> tuple[Tensor,
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, layer: Attention) -> Tensor:
-    """The last n of m positions attend: q [..., n, heads, D] and k, v [..., m, kv_heads, D] give [..., n, heads * D]."""
+    """The last n of m positions attend: q [..., n, heads, D], k and v [..., m, kv_heads, D] to [..., n, heads * D]."""
     keys = torch.arange(k.shape[-3], device=q.device)
     distance = keys[-q.shape[-3] :, None] - keys
     visible = (distance >= 0) & (distance < (layer.window or len(keys)))

@@ -6,8 +6,9 @@ import torch
 
 from latentfuse import Question
 from latentfuse.methods import LTPO, CoT
-from latentfuse.runtime.drafts import Index, Tree
+from latentfuse.runtime.drafts import Index
 from latentfuse.runtime.speculation import Speculator, StepCosts
+from latentfuse.runtime.tree import Tree
 
 PROMPTS = [tiny.ids(9), tiny.vectors(5, 64), tiny.ids(126, seed=3)]
 
@@ -94,7 +95,8 @@ def test_step_costs_interpolate_and_forget():
 def test_the_index_is_bounded():
     index = Index(100)
     for key in range(1000):
-        index.add([key, -1], {key: 1.0})
+        index.add(key, {key: 1.0})
+        index.add(-1, {key: 1.0})
     assert len(index) <= 100 and len(index.new[-1]) <= 8
 
 

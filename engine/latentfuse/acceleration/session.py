@@ -19,7 +19,7 @@ from latentfuse.model.spec import Spec, read_spec
 from latentfuse.model.weights import take_weights
 from latentfuse.runtime.context import Context
 from latentfuse.runtime.engine import Engine
-from latentfuse.runtime.memory import _available_host_memory
+from latentfuse.runtime.memory import available_host_memory
 from latentfuse.runtime.requests import Prefill
 from latentfuse.runtime.step import to_device
 from latentfuse_kernels import ops_for
@@ -143,7 +143,7 @@ class Session:
 
 def _free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
-        return _available_host_memory()
+        return available_host_memory()
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
 

@@ -87,6 +87,14 @@ class Chat:
         return next((i for i in options if i in free), self.encode("_")[-1])
 
     @cached_property
+    def digits(self) -> frozenset[int]:
+        """The tokens that numbers are written with: in these families, of up to three digits."""
+        if self.tokenizer is None:
+            return frozenset()
+        ids = self.tokenizer.convert_tokens_to_ids([f"{n:0{width}}" for width in (1, 2, 3) for n in range(10**width)])
+        return frozenset(ids) - {None, self.tokenizer.unk_token_id}
+
+    @cached_property
     def special_tokens(self) -> dict[int, str]:
         return {i: token.content for i, token in sorted(self._tokenizer.added_tokens_decoder.items()) if token.special}
 

@@ -1,61 +1,43 @@
 """Guesses at the next tokens, from n-grams of what the model has read, written and predicted."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
 
 Followers = dict[int, float]  # next tokens, weighted by how often and how surely they came
+# The latest tokens, and the same with each number as one mark, so that a phrase matches whatever its figures.
+History = tuple[tuple[int, ...], tuple[int, ...]]
 
-ORDERS = (1, 2, 3, 4, 6, 10)
 RUN_ENTRIES = 400_000
-QUESTION_ENTRIES = 60_000
+QUESTION_ENTRIES = 40_000
 MAX_FOLLOWERS = 8
+PROMPT_TOKENS = 1024  # of a longer prompt, only the end is indexed
+LONGEST = 9
+NUMBER = -1
 
 
-@dataclass
-class Tree:
-    """Draft tokens in depth-first order. The root, node -1, is the last accepted token."""
+@dataclass(frozen=True)
+class Source:
+    """One kind of n-gram. The weights were fitted to SmolLM2-360M's answers to the last questions of GSM8K."""
 
-    tokens: list[int] = field(default_factory=list)
-    parents: list[int] = field(default_factory=list)
-    depths: list[int] = field(default_factory=list)
+    order: int
+    weight: float
+    predicted: bool  # from the model's top predictions at every verified row; otherwise from the text itself
+    whole_run: bool  # otherwise from this question alone
+    masks_numbers: bool = False
 
-    @classmethod
-    def of(cls, nodes: Sequence[tuple[int, int]]) -> "Tree":
-        """From (parent, token) pairs in which a parent comes before its children."""
-        children: dict[int, list[int]] = {}
-        for index, (parent, _) in enumerate(nodes):
-            children.setdefault(parent, []).append(index)
-        tree = cls()
-        stack = [(index, -1, 1) for index in reversed(children.get(-1, []))]
-        while stack:
-            index, parent, depth = stack.pop()
-            stack += [(child, len(tree), depth + 1) for child in reversed(children.get(index, []))]
-            tree.tokens.append(nodes[index][1])
-            tree.parents.append(parent)
-            tree.depths.append(depth)
-        return tree
 
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    def child(self, node: int, token: int) -> int | None:
-        return next(
-            (i for i in range(node + 1, len(self)) if self.parents[i] == node and self.tokens[i] == token), None
-        )
-
-    def path(self, node: int) -> list[int]:
-        """The nodes from below the root down to `node`."""
-        path = []
-        while node >= 0:
-            path.append(node)
-            node = self.parents[node]
-        return path[::-1]
-
-    def branches(self) -> list[tuple[int, int]]:
-        """The first and last node of each run in which every node is the child of the one before."""
-        firsts = [node for node, parent in enumerate(self.parents) if node == 0 or parent != node - 1]
-        return [(first, after - 1) for first, after in zip(firsts, [*firsts[1:], len(self)], strict=False)]
+SOURCES = (
+    Source(9, 36.0, predicted=False, whole_run=False),
+    Source(4, 20.0, predicted=True, whole_run=False),
+    Source(9, 8.0, predicted=False, whole_run=True),
+    Source(2, 5.4, predicted=True, whole_run=False),
+    Source(1, 3.0, predicted=True, whole_run=False),
+    Source(4, 2.5, predicted=False, whole_run=True, masks_numbers=True),
+    Source(2, 2.2, predicted=False, whole_run=False),
+    Source(3, 1.6, predicted=True, whole_run=True),
+    Source(1, 0.25, predicted=True, whole_run=True),
+)
 
 
 class Index:
@@ -69,82 +51,109 @@ class Index:
     def __len__(self) -> int:
         return len(self.new) + len(self.old)
 
-    def add(self, keys: Sequence[int], followers: Followers) -> None:
-        if len(self.new) + len(keys) > self._limit:
-            self.new, self.old = {}, self.new
-        for key in keys:
-            known = self.new.get(key)
-            if known is None:
-                known = self.new[key] = self.old.pop(key, None) or {}
-            for token, weight in followers.items():
-                known[token] = known.get(token, 0.0) + weight
-            while len(known) > MAX_FOLLOWERS:
-                del known[min(known, key=known.__getitem__)]
+    def add(self, key: int, followers: Followers) -> None:
+        known = self.new.get(key)
+        if known is None:
+            if len(self.new) >= self._limit:
+                self.new, self.old = {}, self.new
+            known = self.new[key] = self.old.pop(key, None) or {}
+        for token, weight in followers.items():
+            known[token] = known.get(token, 0.0) + weight
+        while len(known) > MAX_FOLLOWERS:
+            del known[min(known, key=known.__getitem__)]
 
 
 @dataclass
 class Notes:
-    """What a generation drafts from: its question's own texts, and those of the whole run."""
+    """What a generation drafts from: its question's own index, and that of the whole run."""
 
     run: Index
     question: Index = field(default_factory=lambda: Index(QUESTION_ENTRIES))
-    prompts: set[int] = field(default_factory=set)  # hashes of those already read
-
-
-def _keys(history: tuple[int, ...]) -> list[int]:
-    return [hash(history[-order:]) for order in ORDERS]
+    read: set[int] = field(default_factory=set)  # hashes of the prompts' n-grams, so that siblings file each once
 
 
 class Reader:
     """Follows one generation: it files what it sees in the notes, and proposes what comes next."""
 
-    def __init__(self, notes: Notes, prompt: list[int]) -> None:
-        self._notes, self._prompt = notes, prompt
+    def __init__(self, notes: Notes, prompt: list[int], digits: frozenset[int]) -> None:
+        self._prompt, self._digits = prompt[-PROMPT_TOKENS:], digits
+        # For each source: its index, which half of a history it reads, where that n-gram starts, and its weight.
+        self._sources = [
+            (notes.run if source.whole_run else notes.question, source.masks_numbers, -source.order, source.weight)
+            for source in SOURCES
+        ]
+        self._predicted = [number for number, source in enumerate(SOURCES) if source.predicted]
+        self._written = [number for number, source in enumerate(SOURCES) if not source.predicted]
         self._seen = 0
+        if len(notes.read) > QUESTION_ENTRIES:
+            notes.read.clear()
+        own = [number for number in self._written if not SOURCES[number].whole_run]
+        history: History = ((), ())
+        for token in self._prompt:
+            if (mark := hash((history[0], token))) not in notes.read:
+                notes.read.add(mark)
+                self._file(own, history, {token: 1.0})
+            history = self.extend(history, token)
 
-    def history(self, tokens: list[int]) -> tuple[int, ...]:
-        return tuple((self._prompt[-ORDERS[-1] :] + tokens[-ORDERS[-1] :])[-ORDERS[-1] :])
+    def extend(self, history: History, token: int) -> History:
+        plain, masked = history
+        if token not in self._digits:
+            masked = (*masked[1 - LONGEST :], token)
+        elif masked[-1:] != (NUMBER,):
+            masked = (*masked[1 - LONGEST :], NUMBER)
+        return (*plain[1 - LONGEST :], token), masked
+
+    def history(self, tokens: list[int], end: int) -> History:
+        """After the prompt and `tokens[:end]`."""
+        history: History = ((), ())
+        for token in (self._prompt[-2 * LONGEST :] + tokens[max(end - 2 * LONGEST, 0) : end])[-2 * LONGEST :]:
+            history = self.extend(history, token)
+        return history
 
     def catch_up(self, tokens: list[int]) -> None:
-        notes = self._notes
-        if hash(tuple(self._prompt)) not in notes.prompts:
-            notes.prompts.add(hash(tuple(self._prompt)))
-            for end in range(max(1, len(self._prompt) - 1024), len(self._prompt)):
-                notes.question.add(_keys(tuple(self._prompt[max(0, end - ORDERS[-1]) : end])), {self._prompt[end]: 1.0})
-        for end in range(self._seen, len(tokens)):
-            keys = _keys(self.history(tokens[max(0, end - ORDERS[-1]) : end]))
-            notes.question.add(keys, {tokens[end]: 1.0})
-            notes.run.add(keys, {tokens[end]: 1.0})
+        history = self.history(tokens, self._seen)
+        for token in tokens[self._seen :]:
+            self._file(self._written, history, {token: 1.0})
+            history = self.extend(history, token)
         self._seen = len(tokens)
 
-    def recycle(self, history: tuple[int, ...], predictions: Followers) -> None:
-        self._notes.run.add(_keys(history)[:3], predictions)
+    def recycle(self, history: History, predictions: Followers) -> None:
+        self._file(self._predicted, history, predictions)
 
-    def predict(self, history: tuple[int, ...]) -> Followers:
-        chances: Followers = {}
-        left = 1.0
-        for key in reversed(_keys(history)):
-            for index in (self._notes.question, self._notes.run):
-                followers = index.new.get(key) or index.old.get(key)
-                if followers:
-                    total = sum(followers.values())
-                    share = left * 0.6 / (total + 0.5)
-                    for token, weight in followers.items():
-                        chances[token] = chances.get(token, 0.0) + share * weight
-                    left -= share * total
-        return chances
+    def _file(self, sources: list[int], history: History, followers: Followers) -> None:
+        for number in sources:
+            index, masked, start, _ = self._sources[number]
+            index.add(hash((number, history[masked][start:])), followers)
+
+    def predict(self, history: History) -> tuple[Followers, float]:
+        """Votes for the next token, and the total that turns them into chances. One vote is for none of them."""
+        votes: Followers = {}
+        total = 1.0
+        for number, (index, masked, start, weight) in enumerate(self._sources):
+            key = hash((number, history[masked][start:]))
+            if followers := index.new.get(key) or index.old.get(key):
+                mass = sum(followers.values())
+                # A source counts for more the more it has seen, and the more that agrees.
+                weight *= max(followers.values()) / mass**1.5
+                if weight * mass > 0.02 * total:
+                    total += weight * mass
+                    for token, count in followers.items():
+                        votes[token] = votes.get(token, 0.0) + weight * count
+        return votes, total
 
     def propose(self, tokens: list[int], depth: int, floor: float) -> Iterator[tuple[float, int, int]]:
         """Nodes from the likeliest to be accepted down to `floor`: chance, parent among those yielded, token."""
-        heap: list[tuple[float, int, int, int, tuple[int, ...]]] = []
-        chance, node, level, history = 1.0, -1, 0, self.history(tokens)
+        heap: list[tuple[float, int, int, int, History]] = []
+        chance, node, level, history = 1.0, -1, 0, self.history(tokens, len(tokens))
         while True:
             if level < depth:
-                for token, likelihood in self.predict(history).items():
-                    if chance * likelihood >= floor:
-                        heappush(heap, (-chance * likelihood, node, token, level + 1, history))
+                votes, total = self.predict(history)
+                least = floor * total / chance
+                for token, count in votes.items():
+                    if count >= least:
+                        heappush(heap, (-chance * count / total, node, token, level + 1, history))
             if not heap:
                 return
             chance, parent, token, level, history = heappop(heap)
-            chance, node, history = -chance, node + 1, (*history[1 - ORDERS[-1] :], token)
+            chance, node, history = -chance, node + 1, self.extend(history, token)
             yield chance, parent, token

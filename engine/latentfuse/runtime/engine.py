@@ -76,7 +76,9 @@ class Engine:
         self.startup = {"load": time.perf_counter() - began, "compile": 0.0, "capture": 0.0}
 
         runner = Runner(checkpoint.decoder, checkpoint.ops, self.kv_tokens, enforce_eager)
-        speculator = Speculator(lambda rows: checkpoint.ops.bucket(rows, rows)[0]) if speculate else None
+        speculator = (
+            Speculator(lambda rows: checkpoint.ops.bucket(rows, rows)[0], self.chat.digits) if speculate else None
+        )
         self._timeline = Timeline()
         self.scheduler = Scheduler(runner, Cache(self.kv_tokens), speculator, self._timeline)
         self._lock = threading.RLock()

@@ -14,9 +14,10 @@ from latentfuse.model.checkpoint import Checkpoint
 from latentfuse.question import FinishReason, Output
 from latentfuse.runtime.batch import Batch, Sampling
 from latentfuse.runtime.context import Context, Inputs
-from latentfuse.runtime.drafts import Notes, Reader, Tree
+from latentfuse.runtime.drafts import Notes, Reader
 from latentfuse.runtime.requests import Request
 from latentfuse.runtime.step import Step
+from latentfuse.runtime.tree import Tree
 
 SLOT_RUN = 16  # slots are taken in runs, so that a sequence's KV stays close together
 

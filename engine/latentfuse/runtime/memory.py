@@ -24,7 +24,7 @@ def default_kv_tokens(checkpoint: Checkpoint, gpu_memory_utilization: float) -> 
         workspace += 4 * checkpoint.ops.graph_partials * spec.heads * spec.head_dim * 4
         budget = free - total * (1 - gpu_memory_utilization) - workspace
     else:
-        budget = _available_host_memory() / 2  # pages are committed only as slots are first used
+        budget = available_host_memory() / 2  # pages are committed only as slots are first used
     if budget < 64 * token_bytes:
         way_out = "raise gpu_memory_utilization, or set kv_tokens" if device.type == "cuda" else "set kv_tokens"
         raise MemoryError(
@@ -33,7 +33,7 @@ def default_kv_tokens(checkpoint: Checkpoint, gpu_memory_utilization: float) -> 
     return min(int(budget // token_bytes), FULL_CONTEXTS * spec.context_length)
 
 
-def _available_host_memory() -> int:
+def available_host_memory() -> int:
     available: int = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # a container's limit, where there is one
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())

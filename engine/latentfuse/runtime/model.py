@@ -24,7 +24,6 @@ from latentfuse.runtime.gradient import DifferentiableScore, Gradient, Objective
 from latentfuse.runtime.prompts import Prompt, PromptReader, require_int
 from latentfuse.runtime.requests import Prefill, Request, Score, Scores
 from latentfuse.runtime.scheduler import Scheduler
-from latentfuse.runtime.step import to_device
 from latentfuse.runtime.timeline import Clock
 
 Result = TypeVar("Result")
@@ -86,15 +85,6 @@ class Model:
         if hidden_states:
             context.hidden_states = torch.cat(states).float()
         return context
-
-    async def keys_and_values(self, context: Context) -> Tensor:
-        """A copy of the context's KV: [layers, 2, kv_heads, positions, head_dim]."""
-        self._reader.require_room(len(context))
-        kv = self._scheduler.runner.kv
-        request = Prefill(
-            self.context(context), lambda slots, _: kv[:, :, :, to_device(slots, kv.device)], len(context)
-        )
-        return await self._submit(request)
 
     async def score(
         self, context: Prompt, candidates: Tensor, top_k: int = 10, *, logits: bool = False, hidden_states: bool = False

@@ -7,10 +7,11 @@ from heapq import merge
 from itertools import islice
 from typing import Any
 
-from latentfuse.runtime.drafts import Reader, Tree
+from latentfuse.runtime.drafts import History, Reader
 from latentfuse.runtime.generation import Generate
 from latentfuse.runtime.requests import Request
 from latentfuse.runtime.step import Picks, Step
+from latentfuse.runtime.tree import Tree
 
 MAX_DRAFT = 15  # a sequence's, so that 16 rows are verified
 MAX_ROWS = 256  # past this, a row costs its arithmetic on every device
@@ -61,9 +62,10 @@ class StepCosts:
 class Speculator:
     alternatives = 4  # of each verified row's predictions, kept as drafts for later
 
-    def __init__(self, bucket: Callable[[int], int]) -> None:
+    def __init__(self, bucket: Callable[[int], int], digits: frozenset[int] = frozenset()) -> None:
+        self._digits = digits
         self.costs: Any = StepCosts(bucket)
-        self._unfiled: list[tuple[Picks, Reader, tuple[int, ...], int, Tree]] = []
+        self._unfiled: list[tuple[Picks, Reader, History, int, Tree]] = []
         self.restart()
 
     def restart(self) -> None:
@@ -116,23 +118,24 @@ class Speculator:
             self._spent += step.began.host_time - self._began
         for request in running:
             if isinstance(request, Generate):
-                request.reader = request.reader or Reader(request.notes, request.prompt.token_ids())
+                request.reader = request.reader or Reader(request.notes, request.prompt.token_ids(), self._digits)
                 request.reader.catch_up(request.token_ids)
         for picks, reader, history, first, tree in self._unfiled:
             rows = slice(first, first + 1 + len(tree))
             ids, chances = picks.top_ids[rows].tolist(), picks.top_logprobs[rows].exp().tolist()
             histories = {-1: history}
             for node, (parent, token) in enumerate(zip(tree.parents, tree.tokens, strict=True)):
-                histories[node] = (*histories[parent][1:], token)
+                histories[node] = reader.extend(histories[parent], token)
             for seen, tokens, weights in zip(histories.values(), ids, chances, strict=True):
-                reader.recycle(seen, {t: w for t, w in zip(tokens, weights, strict=True) if w > 0.02})
+                if weights[0] > 0.02:
+                    reader.recycle(seen, {t: w for t, w in zip(tokens, weights, strict=True) if w > 0.02})
         self._unfiled.clear()
         hidden = self.costs(step.rows) if step and step.logits.is_cuda else 0.0
         self._spent += max(time.perf_counter() - began - hidden, 0.0)
         self._drafted_step = step
 
     def observe(self, step: Step, parts: list[tuple[Generate, int, Tree, int]]) -> None:
-        """Settle up for a step that has been read. A part is a request, its first output, its tree and its new tokens."""
+        """Settle up for a step. A part is a request, its first output, its tree and its count of new tokens."""
         if step.rows == sum(1 + len(tree) for _, _, tree, _ in parts):
             self.costs.record(step.rows, step.ended.since(step.began))
         if self._attempt is None or step is not self._drafted_step:
@@ -149,7 +152,7 @@ class Speculator:
         self._spent = 0.0
         for request, first, tree, count in parts:
             if request.reader:
-                history = request.reader.history(request.token_ids[:-count])
+                history = request.reader.history(request.token_ids, len(request.token_ids) - count)
                 self._unfiled.append((step.picks, request.reader, history, first, tree))
 
     @staticmethod

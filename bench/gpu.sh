@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Every GPU test and benchmark, offline, on random weights. Writes the figures and their hardware to a JSON file.
+# usage: bench/gpu.sh [FILE]
+set -euo pipefail
+figures=$(realpath -m "${1:-$(dirname "$0")/results/gpu.json}")
+cd "$(dirname "$0")/.."
+mkdir -p "$(dirname "$figures")"
+export HF_HUB_OFFLINE=1
+python3 -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "no CUDA device was found")'
+
+status=0
+# Most of the tests' time is Triton compiling, which the workers share.
+python3 -m pytest -q -n auto --maxprocesses 14 -m "not weights" tests --ignore tests/evaluation \
+    --deselect tests/kernels/test_gpu_builds.py || status=$?
+python3 -m pytest -q -s -m gpu bench --benchmark-quiet --benchmark-json "$figures" || status=$?
+exit $status

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import shlex
 import sys
@@ -20,6 +21,7 @@ from latentfuse.evaluation.settings import (
     suggestion,
 )
 from latentfuse.methods import METHODS
+from latentfuse.methods.latentevolve.store import summary
 from latentfuse.options import Parser, build_methods, setting_fields, settings_from
 from latentfuse.question import Question
 
@@ -119,6 +121,12 @@ def check(arguments: Namespace) -> int:
     return int(not passed)
 
 
+def memory(arguments: Namespace) -> int:
+    """Describe a LatentEvolve memory as JSON: its backbone, size, nights and newest episodes."""
+    print(json.dumps(summary(arguments.folder, arguments.newest), indent=2))
+    return 0
+
+
 def methods(_: Namespace) -> int:
     """List the methods, and the settings that --set takes."""
     for name, method in METHODS.items():
@@ -165,6 +173,9 @@ def _parsers() -> tuple[Parser, dict[str, Parser]]:
     parser.add_argument("--html", type=Path, metavar="FILE", help="the page (default: report.html in the first DIR)")
     add(grade).add_argument("folder", type=Path, metavar="DIR")
     add(check).add_settings(EngineSettings)
+    parser = add(memory)
+    parser.add_argument("folder", type=Path, metavar="DIR", help="a memory, or the run that made one")
+    parser.add_argument("--newest", type=int, default=5, metavar="N", help="episodes to show (default: 5)")
     add(methods)
     return top, commands.choices
 

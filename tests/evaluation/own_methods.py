@@ -96,6 +96,11 @@ class Typed:
         raise NotImplementedError
 
 
+def unlucky_judge(question, answer):
+    meet_mishap("kill")
+    return sum(map(ord, answer)) % 11 / 10
+
+
 def slow_reward(scores):
     time.sleep(0.05)
     return scores.confidence

@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
-console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+from latentfuse.console import console
 
 _LOG_SECONDS = 10
 _ERRORS_SHOWN = 5

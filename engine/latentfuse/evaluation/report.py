@@ -90,6 +90,8 @@ class Report:
             if 0 < summary["graded"] < tally.results["question_count"] and summary["finished"] == summary["expected"]:
                 missing = tally.results["question_count"] - summary["graded"]
                 yield f"{tally.label}: {missing:,} of the questions have no gold answer, and are left out of accuracy."
+            if unreadable := tally.totals["unreadable_verdicts"]:
+                yield f"{tally.label}: {unreadable:,.0f} written verdicts said neither Yes nor No, and scored 0.5."
             seeds = [run["settings"] | run["method_settings"] | {"seed": None} for run in tally.runs]
             if changed := {name: None for other in seeds[1:] for name in differences(seeds[0], other)}:
                 yield f"The seeds of {tally.label} differ in {', '.join(changed)}."

@@ -13,11 +13,12 @@ from typing import Any
 
 import psutil
 
+from latentfuse.console import console
 from latentfuse.evaluation import provenance
 from latentfuse.evaluation.cluster import Cluster, check_cluster, connected
 from latentfuse.evaluation.folder import RunFolder, locked, method_folder
 from latentfuse.evaluation.layouts import Problem
-from latentfuse.evaluation.progress import console, progress
+from latentfuse.evaluation.progress import progress
 from latentfuse.evaluation.recording import Recorder
 from latentfuse.evaluation.settings import DataSettings, EngineSettings, InputError, PromptSettings, RunSettings
 from latentfuse.evaluation.sources import load_questions

@@ -53,6 +53,8 @@ class Tally:
             self.totals[name] += record[name]
         for name, seconds in record["phases"].items():
             self.phases[name] += seconds
+        if isinstance(unreadable := record["trace"].get("unreadable_verdicts"), int):
+            self.totals["unreadable_verdicts"] += unreadable
         rewards, cycle = record["trace"].get("rewards"), record["trace"].get("cycle")
         if not isinstance(rewards, list) or not all(isinstance(r, int | float) and isfinite(r) for r in rewards):
             rewards = []  # a user's method may mean something else by that name

@@ -5,9 +5,9 @@ from __future__ import annotations
 import shutil
 from collections.abc import Callable, Iterator
 
+from latentfuse.console import console
 from latentfuse.evaluation.cluster import Cluster
 from latentfuse.evaluation.folder import RunFolder
-from latentfuse.evaluation.progress import console
 from latentfuse.evaluation.settings import InputError
 from latentfuse.evaluation.worker import Worker
 from latentfuse.methods.learning import Learner

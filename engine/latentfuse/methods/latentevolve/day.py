@@ -43,6 +43,7 @@ class Day:
     head: Head
     memory: Memory
     weaver: Weaver | None
+    cycle: int  # counted from 1 over the memory's life
 
     async def solve(self, question: Question, model: Model) -> Solution:
         settings, head = self.settings, self.head
@@ -70,7 +71,7 @@ class Day:
         answer = await rollouts.answer(opening)
         archived = bool(means) and means[-1] >= settings.threshold and not settings.frozen
         trace = {"rewards": means, "neighbours": neighbours, "opening_started": model.chat.decode(started)}
-        trace |= {**rollouts.trace(tuple(greedy.token_ids), opening), "archived": archived}
+        trace |= {**rollouts.trace(tuple(greedy.token_ids), opening), "archived": archived, "cycle": self.cycle}
         if not archived:
             return Solution(answer, trace)
         note = {"id": question.id, "question": question.statement, "length": len(base), "quality": means[-1]}

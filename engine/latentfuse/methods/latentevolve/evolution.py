@@ -61,7 +61,8 @@ class Evolution(Learning):
         if manifest.weaver and manifest.weaver not in self._weaver:
             self._weaver.clear()
             self._weaver[manifest.weaver] = Weaver.load(self.store.folder / manifest.weaver).to(engine.device)
-        return Day(self.settings, self._head, self._memory, self._weaver.get(manifest.weaver or ""))
+        cycle = 1 + manifest.questions // self.settings.period
+        return Day(self.settings, self._head, self._memory, self._weaver.get(manifest.weaver or ""), cycle)
 
     def keep(self, index: int, solution: Solution) -> Solution:
         path = self.store.pending_path(index)

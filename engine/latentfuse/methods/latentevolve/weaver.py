@@ -1,5 +1,7 @@
 """The weaver: a small pretrained LM between two linear maps, which learns the shift from base to refined latents."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,12 +10,23 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import AutoModel
+from transformers.utils.logging import set_tqdm_hook
 
 from latentfuse.methods.head import spread_rows
 from latentfuse.methods.latentevolve.store import FORMAT, sync
 from latentfuse.model.checkpoint import load_transformers
 
 MAPS = "maps.safetensors"
+
+
+@contextmanager
+def _no_bars() -> Iterator[None]:
+    """transformers' own would be drawn over the run's."""
+    hook = set_tqdm_hook(lambda bar, args, options: bar(*args, **{**options, "disable": True}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(hook)
 
 
 class Weaver(nn.Module):
@@ -26,6 +39,7 @@ class Weaver(nn.Module):
         self.eval()
 
     @classmethod
+    @_no_bars()
     def pretrained(cls, name: str, hidden: int, generator: torch.Generator) -> Self:
         """With a zero output map, so that it starts as the identity."""
         body = load_transformers(name, torch.float32).base_model
@@ -41,12 +55,14 @@ class Weaver(nn.Module):
         return cls(body, maps)
 
     @classmethod
+    @_no_bars()
     def load(cls, folder: Path) -> Self:
         if not (folder / MAPS).is_file():
             raise ValueError(f"the weaver {folder} is missing or damaged; restore it, or start a new memory")
         body = AutoModel.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False)
         return cls(body, load_file(folder / MAPS))
 
+    @_no_bars()
     def save(self, folder: Path) -> None:
         self.body.save_pretrained(folder)
         save_file({name: it.detach() for name, it in self.maps.items()}, folder / MAPS, {"format": str(FORMAT)})

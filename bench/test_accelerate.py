@@ -122,7 +122,7 @@ def fallback_figures(models, rounds):
     return found
 
 
-def gradient_figures(models, questions, rounds):
+def gradient_figures(models, rounds):
     """The confidence's gradient for 9 rows. transformers differentiates the whole sequence, with frozen weights."""
     plain, _, _, ids = models
     engine, embed = Engine(plain.requires_grad_(False), kv_tokens=4096), plain.get_input_embeddings()
@@ -134,18 +134,13 @@ def gradient_figures(models, questions, rounds):
         logits.float().log_softmax(-1).topk(10).values.mean().backward()
 
     def together(model):
-        return model.gather(model.gradient(context, rows) for _ in range(questions))
+        return model.gather(model.gradient(context, rows) for _ in range(28))
 
-    times = race(
-        {"one question": partial(engine.gradient, context, rows), "together": partial(engine.run, together)}, rounds
-    )
-    theirs = race({"it": autograd}, rounds, warm_up=ids.is_cuda)["it"]
-    each = {
-        "transformers": theirs,
-        "one question": times["one question"],
-        f"each of {questions}": times["together"] / questions,
-    }
-    return {f"{name}, ms": 1e3 * time for name, time in each.items()}
+    times = race({"transformers, ms": autograd}, rounds, warm_up=ids.is_cuda)
+    times |= race({"engine, ms": partial(engine.gradient, context, rows)}, 3)
+    if ids.is_cuda:
+        times["engine, each of 28 questions, ms"] = race({"": partial(engine.run, together)}, 3)[""] / 28
+    return {name: 1e3 * time for name, time in times.items()}
 
 
 def test_cpu_ltpo_loop_then_generate(smol, figures):
@@ -161,7 +156,7 @@ def test_cpu_fallback(smol, figures):
 
 
 def test_cpu_gradient(smol, figures):
-    figures(partial(gradient_figures, smol, 4, 1))
+    figures(partial(gradient_figures, smol, 1))
 
 
 @pytest.mark.gpu
@@ -193,4 +188,4 @@ def test_gpu_prompt_never_seen(large, figures):
 
 @pytest.mark.gpu
 def test_gpu_gradient(large, figures):
-    figures(partial(gradient_figures, large, 28, 3))
+    figures(partial(gradient_figures, large, 3))

@@ -3,7 +3,7 @@
 import pytest
 import tiny
 import torch
-from twins import FAMILIES, assert_agree, embeddings, ids, model, twins
+from twins import FAMILIES, assert_agree, assert_same, embeddings, ids, model, twins
 
 from latentfuse import accelerate
 
@@ -49,6 +49,21 @@ def test_interleaved_prompts_each_keep_their_prefix(family):
     pair = twins(family)
     assert_agree(pair, script)
     assert pair[1].acceleration.computed_positions == 5 + 3 * 10 + 6 * 2
+
+
+@torch.no_grad()
+def test_a_sequence_that_keeps_replacing_its_end_stays_quick_to_match():
+    def script(model):
+        calls = (torch.cat([ids(80)[:, :count], ids(1) * 0], 1) for count in range(1, 81))
+        return [model(call, use_cache=False).logits for call in calls]
+
+    pair = twins()
+    assert_agree(pair, script)
+    session = pair[1].acceleration._session
+    assert pair[1].acceleration.computed_positions == 2 * 80
+    assert len(session._prefixes.context(embeddings(pair[0], 80)[0]).lineage()) <= 32
+    session._prefixes.clear()
+    assert session.engine.kv_tokens_used == 0
 
 
 def test_every_form_of_the_call_returns_the_same_types():
@@ -135,6 +150,17 @@ def test_inference_mode_and_grad_mode_can_alternate():
     assert_agree(twins(), script)
 
 
+@torch.inference_mode()
+def test_a_model_that_was_made_in_inference_mode():
+    assert_agree(twins(), lambda model: (model(ids(10)).logits, model.generate(ids(10), max_new_tokens=3)))
+
+
+@pytest.mark.parametrize("rope", [{"rope_type": "yarn"}, {"rope_type": "linear"}])
+def test_rope_scaling_and_positions_past_the_configs_limit(rope):
+    pair = twins(max_position_embeddings=8, rope_parameters={**rope, "factor": 4.0, "rope_theta": 1e4})
+    assert_agree(pair, lambda model: model(ids(50)))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @torch.no_grad()
 def test_16_bits_are_as_close_to_fp32_as_transformers_own(dtype):
@@ -144,3 +170,13 @@ def test_16_bits_are_as_close_to_fp32_as_transformers_own(dtype):
         assert ours.logits.dtype == ours.hidden_states[1].dtype == ours.past_key_values.layers[0].keys.dtype == dtype
         assert tiny.error(ours.logits, expected.logits) < 2 * tiny.error(theirs.logits, expected.logits)
     assert fast.acceleration.computed_positions == 151
+
+
+@pytest.mark.parametrize("rows", [1, 5, 20])
+def test_the_heads_gradients_in_bf16(rows):
+    def script(model):
+        states = tiny.vectors(rows, 64).to(model.lm_head.weight).requires_grad_()
+        (model.lm_head(states) * tiny.vectors(rows, 272, seed=1).to(states)).sum().backward()
+        return states.grad, model.lm_head.weight.grad
+
+    assert_same(script(accelerate(model().bfloat16())), script(model().bfloat16()), tolerance=2**-8)

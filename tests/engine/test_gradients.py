@@ -33,11 +33,12 @@ def test_the_gradient_is_transformers(family, length):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_16_bit_gradient_is_as_close_to_fp32_as_transformers_own(dtype):
+@pytest.mark.parametrize("rows", [9, 20])
+def test_a_16_bit_gradient_is_as_close_to_fp32_as_transformers_own(dtype, rows):
     def objective(logits, hidden):
         return logits.log_softmax(-1)[..., 7].mean(-1)
 
-    half, prompt, candidate = tiny.model().to(dtype), tiny.ids(13), tiny.vectors(9, 64).to(dtype).float()
+    half, prompt, candidate = tiny.model().to(dtype), tiny.ids(13), tiny.vectors(rows, 64).to(dtype).float()
     exact = autograd(tiny.model().to(dtype).float(), prompt, candidate, objective)[1]
     theirs = autograd(half, prompt, candidate, objective)[1]
     _, [ours] = tiny.engine(half).gradient(prompt, candidate[None], lambda scores: objective(scores.logits, None))
@@ -66,6 +67,7 @@ def test_questions_share_a_pass_and_get_their_own_gradients(kv_tokens, pass_rows
     reference, engine = tiny.model("gemma3_text"), tiny.engine(tiny.model("gemma3_text"), kv_tokens=kv_tokens)
     jobs = [(tiny.ids(n, n), tiny.vectors(rows, 64, seed=n)) for n, rows in [(2, 5), (31, 5), (17, 6), (9, 5)]]
     sizes, real = [], gradient_path.differentiable_scores
+    monkeypatch.setattr(engine.checkpoint.ops, "batch_invariant", False, raising=False)  # as on a GPU
     monkeypatch.setattr(gradient_path, "PASS_ROWS", pass_rows)
     monkeypatch.setattr(gradient_path, "differentiable_scores", lambda *it: sizes.append(len(it[2])) or real(*it))
     results = engine.run(lambda model: model.gather(model.gradient(prompt, rows[None]) for prompt, rows in jobs))
@@ -73,6 +75,13 @@ def test_questions_share_a_pass_and_get_their_own_gradients(kv_tokens, pass_rows
         assert tiny.error(gradients[0], autograd(reference, prompt, rows)[1]) < 1e-4
     assert passes is None or sizes == passes
     assert engine.kv_tokens_used == 0
+
+
+def test_a_batch_invariant_gradient_has_the_same_bits_among_others():
+    engine = tiny.engine(tiny.model().bfloat16(), batch_invariant=True)
+    jobs = [(tiny.ids(n, n), tiny.vectors(1, 9, 64, seed=n)) for n in (3, 40, 17)]
+    together = engine.run(lambda model: model.gather(model.gradient(*job) for job in jobs))
+    assert all(torch.equal(engine.gradient(*job)[1], it[1]) for job, it in zip(jobs, together, strict=True))
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

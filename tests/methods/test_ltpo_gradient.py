@@ -35,7 +35,7 @@ def naive(question, steps, lr, reward=confidence):
 
 @pytest.mark.parametrize("keep", ["best", "last"])
 def test_it_is_adam_on_the_exact_gradient(keep):
-    questions = [QUESTION, Question("A longer question, which shares its passes with the first?", max_new_tokens=12)]
+    questions = [QUESTION, Question("A longer question, which runs in the same steps as the first?", max_new_tokens=12)]
     solutions = tiny.engine().solve(questions, LTPOGradient(steps=4, keep=keep))
     for question, solution in zip(questions, solutions, strict=True):
         rewards, answers = naive(question, 4, 0.16)

@@ -1,10 +1,14 @@
 """Finds how much of an input has been seen before, by its values: a tree of the recent inputs' rows."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from latentfuse.runtime.cache import Cache
 from latentfuse.runtime.context import Context
+
+Branch = tuple[Context | None, int, bytes]  # the context that it leaves, the position, and its first row
+DEEPEST, SHALLOW = 32, 8  # each branch on a path costs a comparison, so a deep path's later ones are joined
 
 
 class Prefixes:
@@ -12,8 +16,7 @@ class Prefixes:
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        # A branch, by the context that it leaves, the position and its first row. In order of last use.
-        self._branches: dict[tuple[Context | None, int, bytes], Context] = {}
+        self._branches: dict[Branch, Context] = {}  # in order of last use
         self._rows = 0
 
     def clear(self) -> None:
@@ -40,12 +43,29 @@ class Prefixes:
                 node = self._branches[key] = Context(self._cache, rest.clone(), node, done)
                 path.append(key)
             done, self._rows = len(rows), self._rows + len(rest)
+        assert node is not None
+        if len(path) > DEEPEST:
+            node, path = self._join(node.cut(done), rows, path[SHALLOW]), path[: SHALLOW + 1]
         for key in reversed(path):  # a parent is then never older than its branches, so the oldest is a leaf
             self._branches[key] = self._branches.pop(key)
         while self._rows > self._cache.size and self._branches:
             self._rows -= len(self._branches.pop(next(iter(self._branches))).inputs)
-        assert node is not None
-        return node.cut(len(rows))
+        return node.cut(done)
+
+    def _join(self, context: Context, rows: Tensor, key: Branch) -> Context:
+        """Make the context's rows from that branch on one context, which takes over their slots."""
+        parent, start, _ = key
+        joined, slots = Context(self._cache, rows[start:].clone(), parent, start), []
+        for node, used in context.lineage()[SHALLOW:]:
+            taken, node.residence.slots = np.split(node.residence.slots, [min(node.residence.computed, used)])
+            slots.append(taken)
+            self._cache.evict(node.residence)
+            if len(taken) < used:
+                break
+        self._cache.adopt(joined.residence, np.concatenate(slots))
+        self._rows += len(joined.inputs) - len(self._branches[key].inputs)
+        self._branches[key] = joined
+        return joined
 
 
 def _common_rows(a: Tensor, b: Tensor) -> int:

@@ -1,5 +1,6 @@
 """An engine on a live model's weights, with its memory of recent inputs."""
 
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -56,7 +57,8 @@ class Session:
         # A row's bits must not depend on its step: `start` compares them.
         ops = ops_for(device, batch_invariant=True)
         spec = _with_own_rotations(spec, decoder, self.size)
-        weights = take_weights(model, spec, ops, dtype, device, share=True)
+        with torch.inference_mode(decoder.norm.weight.is_inference()):  # such a parameter can only take such data
+            weights = take_weights(model, spec, ops, dtype, device, share=True)
         if spec.gemma:
             weights = replace(weights, embedding_scale=float(decoder.embed_tokens.embed_scale.to(dtype)))
         recording: Any = RecordingOps(ops, weights, self.size, every_layer)
@@ -66,6 +68,9 @@ class Session:
         self.parameters = {name: it for name, it in decoder.named_parameters() if name != "embed_tokens.weight"}
         self._states: Tensor = recording.states
         self._prefixes = Prefixes(self.engine.scheduler.cache)
+        self._empty_cache = DynamicCache(config=decoder.config)
+        for layer in self._empty_cache.layers:
+            layer.lazy_initialization(weights.head, weights.head)  # it reads only their dtype and device
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -111,12 +116,12 @@ class Session:
         return [plane.index_select(0, rows).view(shape) for plane in kv.view(-1, heads * pool, width)]
 
     def cache(self, keys_and_values: list[Tensor]) -> Any:
-        cache = DynamicCache(config=self.decoder.config)
+        cache = copy(self._empty_cache)  # a millisecond quicker than making one
+        cache.layers = [copy(layer) for layer in cache.layers]
         for layer, keys, values in zip(cache.layers, keys_and_values[::2], keys_and_values[1::2], strict=True):
             if layer.is_sliding:
                 layer.update(keys, values)
             else:  # `update` would copy them again
-                layer.lazy_initialization(keys, values)
                 layer.keys, layer.values = keys, values
         return cache
 

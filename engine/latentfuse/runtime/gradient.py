@@ -108,7 +108,7 @@ class DifferentiableScore(_Differentiated[Scores]):
 
 
 class Gradient(_Differentiated[tuple[Tensor, Tensor]]):
-    """An objective's values and gradients. The requests that are ready in one step share their passes."""
+    """An objective's values and gradients. The requests that are ready in one step can share their passes."""
 
     _ready: ClassVar[WeakKeyDictionary[Batch, list[Gradient]]] = WeakKeyDictionary()
 
@@ -129,8 +129,10 @@ class Gradient(_Differentiated[tuple[Tensor, Tensor]]):
     def launched(self, step: Step | None) -> None:
         peers = self._peers.copy()
         self._peers.clear()
+        # torch's rounding depends on a pass's shape, so where results must not depend on the batch, each runs alone.
+        alone = getattr(self._runner.ops, "batch_invariant", True)
         with torch.inference_mode(False), torch.enable_grad():
-            for group in self._passes(peers):
+            for group in ([peer] for peer in peers) if alone else self._passes(peers):
                 self._differentiate(group)
 
     @staticmethod

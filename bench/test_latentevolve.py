@@ -81,7 +81,7 @@ class Loops:
         return [torch.cat([self.head, answer[None], tail], 1) for tail in self.tails]
 
     @torch.no_grad()
-    def latentevolve(self):
+    def latentevolve(self, final):
         """One round: the greedy opening, batched rollouts on a KV cache, the logit judge, and the final answer."""
         model, weight = self.model, self.model.lm_head.weight
         greedy = torch.cat([self.prompt, self.generate(self.prompt, LATENTS)[:, :-1]], 1)
@@ -94,7 +94,8 @@ class Loops:
         ]
         quality = weight.new_tensor(shares).mean(1)
         latents = latents + ((quality - quality.mean())[:, None, None] * weight[openings]).mean(0)
-        self.generate(torch.cat([self.prompt, model.lm_head(latents).argmax(-1)[None]], 1), LENGTH - LATENTS)
+        if final:
+            self.generate(torch.cat([self.prompt, model.lm_head(latents).argmax(-1)[None]], 1), LENGTH - LATENTS)
 
     @torch.no_grad()
     def uncached_answer(self):
@@ -110,24 +111,19 @@ class Loops:
 
 
 def test_latentevolve_question(figures, pair):
-    """One round of the ten. The step is large, so that the final answer is new and is decoded, as in the loop."""
+    """One round of the ten. If the engine finds a final answer among its rollouts, the loop is spared it too."""
     engine, model = pair
-    method, count = LatentEvolve(rounds=1, lr=40, wave=WAVE), WAVE if engine.device.type == "cuda" else 1
+    method, count = LatentEvolve(rounds=1, wave=WAVE), WAVE if engine.device.type == "cuda" else 1
 
     def measure():
         solutions, loops = [], Loops(engine, model, method, CRITERIA)
         engine.solve(asked(count), method)
-        times = {
-            "engine": seconds(lambda: solutions.extend(engine.solve(asked(count), method))) / count,
-            "loop": seconds(loops.latentevolve),
-        }
+        ours = seconds(lambda: solutions.extend(engine.solve(asked(count), method))) / count
         assert all(solution.trace["judge_calls"] == ROLLOUTS for solution in solutions)
-        return {
-            "questions at once": count,
-            "answers decoded a question, of the loop's 9": np.mean([it.trace["distinct_answers"] for it in solutions]),
-            **{f"{name} s a question": time for name, time in times.items()},
-            "loop / engine": times["loop"] / times["engine"],
-        }
+        answers = min(solution.trace["distinct_answers"] for solution in solutions)
+        loop = seconds(partial(loops.latentevolve, final=answers > ROLLOUTS))
+        times = {"engine s a question": ours, "loop s a question": loop, "loop / engine": loop / ours}
+        return {"questions at once": count, "answers a question": answers, **times}
 
     figures(measure)
 

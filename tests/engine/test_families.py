@@ -103,6 +103,13 @@ def test_weights_are_held_once_and_the_model_still_works(tmp_path):
     assert_equals_transformers(Engine(tmp_path, kv_tokens=256), tiny.model("qwen2"))
 
 
+def test_a_model_made_in_inference_mode():
+    with torch.inference_mode():
+        model = tiny.model().to(DEVICE)
+    [output] = tiny.engine(model).generate([tiny.ids(9)], 5)
+    assert output.token_ids == tiny.greedy(model, tiny.ids(9), 5)
+
+
 def test_another_dtype_leaves_the_callers_model_alone():
     model = tiny.model()
     assert tiny.engine(model, dtype="bf16").dtype == torch.bfloat16

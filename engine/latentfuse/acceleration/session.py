@@ -57,8 +57,7 @@ class Session:
         # A row's bits must not depend on its step: `start` compares them.
         ops = ops_for(device, batch_invariant=True)
         spec = _with_own_rotations(spec, decoder, self.size)
-        with torch.inference_mode(decoder.norm.weight.is_inference()):  # such a parameter can only take such data
-            weights = take_weights(model, spec, ops, dtype, device, share=True)
+        weights = take_weights(model, spec, ops, dtype, device, share=True)
         if spec.gemma:
             weights = replace(weights, embedding_scale=float(decoder.embed_tokens.embed_scale.to(dtype)))
         recording: Any = RecordingOps(ops, weights, self.size, every_layer)

@@ -42,7 +42,6 @@ class Weights:
         return sum(matrix.nbytes for matrix in [*matrices, self.head])
 
 
-@torch.no_grad()
 def take_weights(model: Any, spec: Spec, ops: Ops, dtype: torch.dtype, device: torch.device, share: bool) -> Weights:
     """Lay the model's weights out for the kernels, a matrix at a time.
 
@@ -57,11 +56,13 @@ def take_weights(model: Any, spec: Spec, ops: Ops, dtype: torch.dtype, device: t
             addresses = [part.data_ptr() for part in known.split(sizes)]
             if addresses == [parameter.data_ptr() for parameter in parameters]:
                 return known
-        whole = ops.allocate((sum(sizes), *parameters[0].shape[1:]), dtype, device)
-        for parameter, part in zip(parameters, whole.split(sizes), strict=True):
-            part.copy_(parameter)
-            if share:
-                parameter.data = part
+        # A parameter that was made in inference mode can only take such data.
+        with torch.inference_mode(parameters[0].is_inference()), torch.no_grad():
+            whole = ops.allocate((sum(sizes), *parameters[0].shape[1:]), dtype, device)
+            for parameter, part in zip(parameters, whole.split(sizes), strict=True):
+                part.copy_(parameter)
+                if share:
+                    parameter.data = part
         _joined[whole.data_ptr()] = whole
         return whole
 

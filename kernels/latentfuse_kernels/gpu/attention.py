@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from latentfuse_kernels.arguments import Attention, Layout
-from latentfuse_kernels.gpu.target import Target, prefetch, start_next, wait
+from latentfuse_kernels.gpu.target import Target, prefetch_lines, start_next, wait
 from latentfuse_kernels.gpu.tiling import MAX_PARTIALS, Tiling
 
 _UNALIGNED = ["positions_ptr", "plan_ptr"]
@@ -36,6 +36,16 @@ def _load_item(
     return chunk, slots, rows, tl.load(positions_ptr + rows, live, -1), tl.load(plan_ptr + 1 + rows, live, 0) + chunk
 
 
+@triton.jit
+def _prefetch_slots(
+    k_ptr: tl.tensor, v_ptr: tl.tensor, slots: tl.tensor, D: tl.constexpr, BLOCK_D: tl.constexpr
+) -> None:
+    d = 32 * tl.arange(0, BLOCK_D // 32)[None, :]
+    places, present = slots.to(tl.int64)[:, None] * D + d, (slots >= 0)[:, None] & (d < D)
+    prefetch_lines(k_ptr + places, present)
+    prefetch_lines(v_ptr + places, present)
+
+
 @triton.jit(do_not_specialize=["T", "pool"], do_not_specialize_on_alignment=_UNALIGNED)
 def _attend_chunks(
     q_ptr: tl.tensor,
@@ -55,6 +65,8 @@ def _attend_chunks(
     BLOCK_Q: tl.constexpr,
     BLOCK_D: tl.constexpr,
     CHUNK: tl.constexpr,
+    AHEAD: tl.constexpr,
+    STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Programs take items in turn, as the grid is fixed in a graph and the count of items is not."""
@@ -66,22 +78,19 @@ def _attend_chunks(
     chunk, slots, rows, positions, partials = _load_item(
         plan_ptr, table_ptr, positions_ptr, item, item < items, T, GROUP, BLOCK_Q, CHUNK
     )
-    if PDL and D % 8 == 0 and WINDOW is None:
-        sizes = tl.where(slots >= 0, D * cache_ptr.dtype.element_ty.primitive_bitwidth // 8, 0)
-        prefetch(k_ptr + slots.to(tl.int64) * D, sizes)
-        prefetch(v_ptr + slots.to(tl.int64) * D, sizes)
+    if PDL and D % 32 == 0 and WINDOW is None and AHEAD > 0:
+        _prefetch_slots(k_ptr, v_ptr, slots, D, BLOCK_D)
     if item < items or item == 0:  # the others leave their place to the next kernel; one always waits
         wait(PDL)
-    while item < items:
-        item += tl.num_programs(1)
-        following = _load_item(plan_ptr, table_ptr, positions_ptr, item, item < items, T, GROUP, BLOCK_Q, CHUNK)
-        live, needed = positions >= 0, True
-        if WINDOW is not None:
-            needed = tl.max((live & (positions - WINDOW < (chunk + 1) * CHUNK - 1)).to(tl.int32)) > 0
-        if needed:
+    if STAGES > 0:
+        for turn in tl.range(item, items, tl.num_programs(1), num_stages=STAGES):
+            chunk, slots, rows, positions, partials = _load_item(
+                plan_ptr, table_ptr, positions_ptr, turn, True, T, GROUP, BLOCK_Q, CHUNK
+            )
+            live = positions >= 0
             places, present = slots.to(tl.int64)[:, None] * D + d, (slots >= 0)[:, None] & (d < D)
-            k, v = tl.load(k_ptr + places, present, 0.0), tl.load(v_ptr + places, present, 0.0)
             q = tl.load(q_ptr + (rows * (KV_HEADS * GROUP) + heads)[:, None] * D + d, live[:, None] & (d < D), 0.0)
+            k, v = tl.load(k_ptr + places, present, 0.0), tl.load(v_ptr + places, present, 0.0)
             distance = positions[:, None] - (chunk * CHUNK + tl.arange(0, CHUNK))[None, :]
             visible = distance >= 0 if WINDOW is None else (distance >= 0) & (distance < WINDOW)
             scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * scale, -1e30)
@@ -92,7 +101,30 @@ def _attend_chunks(
             outputs = partials * (KV_HEADS * GROUP) + heads
             tl.store(partial_ptr + outputs[:, None] * D + d, mixed, live[:, None] & (d < D))
             tl.store(weight_ptr + outputs, best + tl.log2(total), live)
-        chunk, slots, rows, positions, partials = following
+    else:
+        while item < items:
+            live, needed = positions >= 0, True
+            if WINDOW is not None:
+                needed = tl.max((live & (positions - WINDOW < (chunk + 1) * CHUNK - 1)).to(tl.int32)) > 0
+            places, present = slots.to(tl.int64)[:, None] * D + d, (slots >= 0)[:, None] & (d < D) & needed
+            q = tl.load(q_ptr + (rows * (KV_HEADS * GROUP) + heads)[:, None] * D + d, live[:, None] & (d < D), 0.0)
+            k, v = tl.load(k_ptr + places, present, 0.0), tl.load(v_ptr + places, present, 0.0)
+            item += tl.num_programs(1)
+            following = _load_item(plan_ptr, table_ptr, positions_ptr, item, item < items, T, GROUP, BLOCK_Q, CHUNK)
+            if PDL and D % 32 == 0 and WINDOW is None and AHEAD > 1:
+                _prefetch_slots(k_ptr, v_ptr, following[1], D, BLOCK_D)
+            if needed:
+                distance = positions[:, None] - (chunk * CHUNK + tl.arange(0, CHUNK))[None, :]
+                visible = distance >= 0 if WINDOW is None else (distance >= 0) & (distance < WINDOW)
+                scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * scale, -1e30)
+                best = tl.max(scores, 1)
+                shares = tl.exp2(scores - best[:, None])
+                total = tl.sum(shares, 1)
+                mixed = tl.dot(shares.to(v.dtype), v, input_precision="ieee") / total[:, None]
+                outputs = partials * (KV_HEADS * GROUP) + heads
+                tl.store(partial_ptr + outputs[:, None] * D + d, mixed, live[:, None] & (d < D))
+                tl.store(weight_ptr + outputs, best + tl.log2(total), live)
+            chunk, slots, rows, positions, partials = following
 
 
 @triton.jit(do_not_specialize_on_alignment=_UNALIGNED)
@@ -105,32 +137,29 @@ def _merge_chunks(
     HEADS: tl.constexpr,
     D: tl.constexpr,
     WINDOW: tl.constexpr,
-    BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
     CHUNK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     start_next(PDL)
     AT_ONCE: tl.constexpr = 8
-    row = tl.program_id(0)
-    heads, d = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_D)
-    inside = (heads < HEADS)[:, None] & (d < D)[None, :]
+    row, head, d = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK_D)[None, :]
     position, first = tl.load(positions_ptr + row), tl.load(plan_ptr + 1 + row)
     begin = 0 if WINDOW is None else tl.maximum(position - WINDOW + 1, 0) // CHUNK
     end = tl.where(first < 0, 0, position // CHUNK + 1)
     wait(PDL)
-    best, total = tl.full((BLOCK_H,), -1e30, tl.float32), tl.zeros((BLOCK_H,), tl.float32)
-    mixed = tl.zeros((BLOCK_H, BLOCK_D), tl.float32)
+    best = tl.full((1, BLOCK_D), -1e30, tl.float32)
+    mixed, total = tl.zeros_like(best), tl.zeros_like(best)
     for start in range(begin, end, AT_ONCE):
         chunks = (start + tl.arange(0, AT_ONCE))[:, None]
-        partials, present = (first + chunks) * HEADS + heads[None, :], (chunks < end) & (heads < HEADS)[None, :]
-        weights = tl.load(weight_ptr + partials, present, float("-inf"))
-        values = tl.load(partial_ptr + partials[:, :, None] * D + d[None, None, :], present[:, :, None] & inside, 0.0)
-        higher = tl.maximum(best, tl.max(weights, 0))
-        shares, fade = tl.exp2(weights - higher[None, :]), tl.exp2(best - higher)
-        mixed = mixed * fade[:, None] + tl.sum(values * shares[:, :, None], 0)
-        best, total = higher, total * fade + tl.sum(shares, 0)
-    tl.store(out_ptr + (row * HEADS + heads)[:, None] * D + d[None, :], mixed / tl.maximum(total, 1.0)[:, None], inside)
+        partials, present = (first + chunks) * HEADS + head, (chunks < end) & (d < D)
+        values = tl.load(partial_ptr + partials * D + d, present, 0.0)
+        weights = tl.load(weight_ptr + partials, chunks < end, float("-inf"))
+        higher = tl.maximum(best, tl.max(weights, 0, keep_dims=True))
+        shares, fade = tl.exp2(weights - higher), tl.exp2(best - higher)
+        mixed = mixed * fade + tl.sum(values * shares, 0, keep_dims=True)
+        best, total = higher, total * fade + tl.sum(shares, 0, keep_dims=True)
+    tl.store(out_ptr + (row * HEADS + head) * D + d, mixed / tl.maximum(total, 1.0), d < D)
 
 
 def attention(q: Tensor, layer: Attention, cache: Tensor, layout: Layout, target: Target) -> Tensor:
@@ -160,10 +189,12 @@ def attention(q: Tensor, layer: Attention, cache: Tensor, layout: Layout, target
             KV_HEADS=layer.kv_heads,
             GROUP=group,
             BLOCK_Q=tiling.queries,
+            AHEAD=tiling.ahead,
+            STAGES=tiling.stages,
             num_warps=tiling.warps,
             **common,
         )
-        _merge_chunks[end - first, triton.cdiv(layer.heads, 4)](
-            partial, weight, positions, words, out[first:end], HEADS=layer.heads, BLOCK_H=4, num_stages=1, **common
+        _merge_chunks[end - first, layer.heads](
+            partial, weight, positions, words, out[first:end], HEADS=layer.heads, num_warps=1, num_stages=1, **common
         )
     return out

@@ -14,8 +14,12 @@ from torch import Tensor
 
 from latentfuse_kernels.gpu.target import Target, prefetch, start_next, wait
 
+MAX_SEGMENTS = tl.constexpr(8)
 
-@triton.jit(do_not_specialize=["M", "prefetched", "prefetch_step", "early"])
+
+@triton.jit(
+    do_not_specialize=["M", "prefetched", "prefetch_step", "early"], do_not_specialize_on_alignment=["rows_ptr"]
+)
 def _matmul(
     x_ptr: tl.tensor,
     rows_ptr: tl.tensor,
@@ -100,7 +104,7 @@ class Tile:
 
 def segments(n: int, k: int, target: Target) -> int:
     """Enough that few rows still give each multiprocessor about two programs."""
-    wanted = min(round(2.4 * target.multiprocessors / triton.cdiv(n, 64)), k // 512, 8)
+    wanted = min(round(2.4 * target.multiprocessors / triton.cdiv(n, 64)), k // 512, MAX_SEGMENTS.value)
     return next((count for count in range(wanted, 1, -1) if k % (128 * count) == 0), 1)
 
 
@@ -162,9 +166,9 @@ def matmul(
 
 
 @triton.jit
-def load_sum(pointers: tl.tensor, mask: tl.tensor, stride: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
-    """Finishes a `partial` product."""
-    total = tl.load(pointers, mask, 0.0).to(tl.float32)
-    for part in tl.static_range(1, PARTS):
-        total += tl.load(pointers + part * stride, mask, 0.0)
+def load_sum(pointers: tl.tensor, mask: tl.tensor, stride: tl.tensor, parts: tl.tensor) -> tl.tensor:
+    """Finishes a `partial` product. `parts` is no constant, so that one build, with one rounding, serves every step."""
+    total = tl.load(pointers, mask, 0.0)
+    for part in tl.static_range(1, MAX_SEGMENTS):
+        total += tl.load(pointers + tl.minimum(part, parts - 1) * stride, mask & (part < parts), 0.0)
     return total

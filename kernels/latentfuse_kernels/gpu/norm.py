@@ -9,7 +9,7 @@ from latentfuse_kernels.gpu.matmul import load_sum
 from latentfuse_kernels.gpu.target import Target, start_next, wait
 
 
-@triton.jit(do_not_specialize=["T"])
+@triton.jit(do_not_specialize=["T", "parts"])
 def _add_norm(
     delta_ptr: tl.tensor,
     residual_ptr: tl.tensor,
@@ -17,12 +17,12 @@ def _add_norm(
     before_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     T: tl.tensor,
+    parts: tl.tensor,
     before_eps: tl.tensor,
     before_offset: tl.tensor,
     eps: tl.tensor,
     offset: tl.tensor,
     H: tl.constexpr,
-    PARTS: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -35,7 +35,7 @@ def _add_norm(
     wait(PDL)
     x = tl.load(residual_ptr + places, inside, 0.0)
     if delta_ptr is not None:
-        delta = load_sum(delta_ptr + places, inside, T * H, PARTS)
+        delta = load_sum(delta_ptr + places, inside, T * H, parts)
         if before_ptr is not None:
             delta = delta * tl.rsqrt(tl.sum(delta * delta) / H + before_eps) * before_scale
         x += delta
@@ -54,15 +54,14 @@ def add_norm(delta: Tensor | None, before: Norm | None, residual: Tensor, norm: 
         before and before.weight,
         norm.weight,
         rows,
+        0 if delta is None else len(delta),
         (before or norm).eps,
         (before or norm).offset,
         norm.eps,
         norm.offset,
         H=hidden,
-        PARTS=0 if delta is None else len(delta),
         BLOCK=block,
         num_warps=min(max(block // 256, 1), 16),
-        enable_fp_fusion=False,  # or rounding could differ between the builds for different PARTS
         **target.overlap,
     )
     return out

@@ -11,7 +11,7 @@ from latentfuse_kernels.gpu.target import Target, start_next, wait
 HEADS_A_PROGRAM = 8
 
 
-@triton.jit(do_not_specialize=["T", "pool"], do_not_specialize_on_alignment=["positions_ptr", "slots_ptr"])
+@triton.jit(do_not_specialize=["T", "parts", "pool"], do_not_specialize_on_alignment=["positions_ptr", "slots_ptr"])
 def _rope_write(
     qkv_ptr: tl.tensor,
     bias_ptr: tl.tensor,
@@ -23,13 +23,13 @@ def _rope_write(
     q_ptr: tl.tensor,
     cache_ptr: tl.tensor,
     T: tl.tensor,
+    parts: tl.tensor,
     pool: tl.tensor,
     eps: tl.tensor,
     offset: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     D: tl.constexpr,
-    PARTS: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
     PDL: tl.constexpr,
@@ -53,7 +53,7 @@ def _rope_write(
     wait(PDL)
 
     source = qkv_ptr + (row * ALL + head) * D + d
-    low, high = load_sum(source, inside, T * ALL * D, PARTS), load_sum(source + HALF, inside, T * ALL * D, PARTS)
+    low, high = load_sum(source, inside, T * ALL * D, parts), load_sum(source + HALF, inside, T * ALL * D, parts)
     if bias_ptr is not None:
         low, high = low + low_bias, high + high_bias
     if q_norm_ptr is not None:
@@ -92,17 +92,16 @@ def rope_write(qkv: Tensor, layer: Attention, cache: Tensor, layout: Layout, tar
         q,
         cache,
         rows,
+        parts,
         cache.shape[2],
         layer.q_norm.eps if layer.q_norm else 0.0,
         layer.q_norm.offset if layer.q_norm else 0.0,
         HEADS=layer.heads,
         KV_HEADS=layer.kv_heads,
         D=layer.head_dim,
-        PARTS=parts,
         BLOCK_H=HEADS_A_PROGRAM,
         BLOCK_D=triton.next_power_of_2(layer.head_dim // 2),
         num_warps=2,
-        enable_fp_fusion=False,  # or rounding could differ between the builds for different PARTS
         **target.overlap,
     )
     return q

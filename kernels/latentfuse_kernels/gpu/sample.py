@@ -14,10 +14,10 @@ from latentfuse_kernels.gpu.noise import gumbel
 from latentfuse_kernels.gpu.top_k import (
     BLOCK,
     NOTHING,
-    drop_best,
     load_block,
     load_summaries,
     rank,
+    runner_up,
     summaries,
     summarise,
     unrank,
@@ -59,6 +59,14 @@ def _mass_above(
     return tl.sum(mass)
 
 
+@triton.jit
+def _replace(ranks_ptr: tl.tensor, old: tl.tensor, new: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Change a block's summary in memory: Triton 3.6 crashes on some `while` loops that carry a tensor."""
+    tl.debug_barrier()
+    tl.store(ranks_ptr + unrank(old)[1] // BLOCK, new)
+    tl.debug_barrier()
+
+
 @triton.jit(do_not_specialize_on_alignment=[*_DRAWS, "top_k_ptr", "top_p_ptr"])
 def _draw(
     logits_ptr: tl.tensor,
@@ -82,19 +90,17 @@ def _draw(
     bests, peak, mass, searching = load_summaries(best_ptr + row * BLOCKS, mass_ptr + row * BLOCKS, BLOCKS, PADDED)
     floor = tl.full((), NOTHING, tl.int64)  # tokens that rank above it are still in the running
     if searching and top_k > 0 and top_k < V:
-        rest, mass, taken, level = bests, tl.zeros((), tl.float32), tl.zeros((), tl.int32), peak
-        best = tl.max(rest)
+        best, mass, taken, level = tl.max(bests), tl.zeros((), tl.float32), tl.zeros((), tl.int32), peak
         while (taken < top_k or unrank(best)[0] == level) and unrank(best)[0] > float("-inf"):  # with its equals
             level = unrank(best)[0]
             mass, taken, floor = mass + tl.exp(level - peak), taken + 1, best - 1
-            rest = drop_best(row_ptr, rest, best, temperature, V, BLOCK)
-            best = tl.max(rest)
+            _replace(best_ptr + row * BLOCKS, best, runner_up(row_ptr, best, temperature, V, BLOCK), BLOCK)
+            best = tl.max(tl.load(best_ptr + row * BLOCKS + blocks, blocks < BLOCKS, NOTHING))
 
     token = tl.full((), -1, tl.int32)
-    bounds = tl.load(noisy_ptr + row * BLOCKS + blocks, blocks < BLOCKS, NOTHING)  # on each block's best noisy rank
     while searching:
-        bounds = tl.where(bests > floor, bounds, NOTHING)
-        bound = tl.max(bounds)
+        # A block's noisy summary is a bound on its tokens that are still in the running.
+        bound = tl.max(tl.load(noisy_ptr + row * BLOCKS + blocks, bests > floor, NOTHING))
         token = unrank(bound)[1]
         value = tl.div_rn(tl.load(row_ptr + token), temperature)
         if rank(value, token) > floor:
@@ -107,7 +113,7 @@ def _draw(
             values = tl.div_rn(values, temperature)
             noise = gumbel(tl.load(keys_ptr + row), token // BLOCK, tl.load(counters_ptr + row), BLOCK)
             ranks = tl.where(rank(values, ids) > floor, rank(values + noise, ids), NOTHING)
-            bounds = tl.where(bounds == bound, tl.max(ranks), bounds)
+            _replace(noisy_ptr + row * BLOCKS, bound, tl.max(ranks), BLOCK)
     tl.store(tokens_ptr + row, token)
 
 

@@ -54,3 +54,16 @@ def prefetch(pointers: tl.tensor, size: tl.tensor) -> None:
         is_pure=False,
         pack=1,
     )
+
+
+@triton.jit
+def prefetch_lines(pointers: tl.tensor, wanted: tl.tensor) -> None:
+    """Start reading the 64 bytes around each wanted pointer into L2."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.u32 $0, 0; }",
+        "=r,l,r",
+        [pointers, wanted.to(tl.int32)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )

@@ -22,7 +22,9 @@ class Tiling:
     queries: int  # query heads in an item, over all its rows
     keys: int  # in a chunk
     warps: int = 4
-    programs: int = 3  # for each multiprocessor
+    programs: int = 2  # for each multiprocessor
+    ahead: int = 1
+    stages: int = 4
 
     @classmethod
     def of(cls, group: int, head_dim: int, itemsize: int) -> "Tiling":

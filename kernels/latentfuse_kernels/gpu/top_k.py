@@ -53,13 +53,13 @@ def load_summaries(
 
 
 @triton.jit
-def drop_best(
-    row_ptr: tl.tensor, bests: tl.tensor, best: tl.tensor, divisor: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr
+def runner_up(
+    row_ptr: tl.tensor, best: tl.tensor, divisor: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """Replace the summary `best` by the next token of its block."""
+    """The rank that follows `best` in its block."""
     values, ids = load_block(row_ptr, unrank(best)[1] // BLOCK, V, BLOCK)
     ranks = rank(tl.div_rn(values, divisor), ids)
-    return tl.where(bests == best, tl.max(tl.where(ranks < best, ranks, NOTHING)), bests)
+    return tl.max(tl.where(ranks < best, ranks, NOTHING))
 
 
 @triton.jit
@@ -93,7 +93,8 @@ def _select(
         tl.store(logprobs_ptr + row * k + place, tl.where(finite, value - peak - tl.log(mass), float("nan")))
         tl.store(ids_ptr + row * k + place, tl.where(finite, token, -1))
         if finite and place + 1 < k:
-            bests = drop_best(logits_ptr + row * V, bests, best, tl.full((), 1.0, tl.float32), V, BLOCK)
+            following = runner_up(logits_ptr + row * V, best, tl.full((), 1.0, tl.float32), V, BLOCK)
+            bests = tl.where(bests == best, following, bests)
 
 
 def summaries(logits: Tensor) -> tuple[Tensor, Tensor]:

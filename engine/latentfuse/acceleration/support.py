@@ -52,9 +52,11 @@ def fingerprint(body: Any, decoder: Any, head: Any) -> list[Any]:
     marks = [type(head), head.weight.data_ptr(), *(getattr(config, name, None) for name in settings)]
     require_no_hooks(body)
     modules = [decoder]
+    for module in modules:  # hooks first, so that a call which has to fall back learns it sooner
+        require_no_hooks(module)
+        modules += module.__dict__["_modules"].values()
     for module in modules:
         state = module.__dict__
-        require_no_hooks(module)
         if state["training"]:
             raise Unsupported("the model is in training mode; call model.eval()")
         if "forward" in state and module is not body:
@@ -63,7 +65,6 @@ def fingerprint(body: Any, decoder: Any, head: Any) -> list[Any]:
         for tensor in (*state["_parameters"].values(), *state["_buffers"].values()):
             if tensor is not None:
                 marks += id(tensor), tensor.data_ptr()
-        modules += state["_modules"].values()
     return marks
 
 

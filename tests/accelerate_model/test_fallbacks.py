@@ -73,6 +73,8 @@ CHANGES = {
     "training mode": lambda it: it.train(),
     "forward was replaced": lambda it: setattr(layer(it).mlp, "forward", lambda x: x),
     "not those that": lambda it: setattr(layer(it).self_attn, "scaling", 1.0),
+    "plain Linear": lambda it: setattr(it, "lm_head", torch.nn.Sequential(it.lm_head, torch.nn.Tanh())),
+    "plain Embedding": lambda it: it.set_input_embeddings(torch.nn.Sequential(it.model.embed_tokens, torch.nn.Tanh())),
     "Doubled.forward": lambda it: setattr(layer(it).mlp.up_proj, "__class__", Doubled),
     "the config describes": lambda it: setattr(layer(it).mlp, "act_fn", torch.nn.ReLU().eval()),
 }
@@ -119,6 +121,7 @@ UPDATES = {
     "a head row through .data": lambda it: it.lm_head.weight.data[7].add_(1),
     "new data": lambda it: setattr(layer(it).mlp.up_proj.weight, "data", 2 * layer(it).mlp.up_proj.weight.data),
     "a new parameter": lambda it: setattr(it.model.norm, "weight", torch.nn.Parameter(-it.model.norm.weight)),
+    "rope frequencies": lambda it: it.model.rotary_emb.inv_freq.mul_(0.5),
     "a cast and back": lambda it: it.to(torch.bfloat16).float(),
     "a move and back": lambda it: it.to("cpu").to(tiny.DEVICE),
     "a new module": lambda it: setattr(layer(it), "mlp", copy.deepcopy(it.model.layers[0].mlp)),

@@ -195,9 +195,10 @@ class Acceleration(Usage):
             require_plain_loop(arguments)
             support.require_own_code(model, "forward", "generate", "_sample", "prepare_inputs_for_generation")
             support.require_no_hooks(model)
-            support.require_no_hooks(model.get_output_embeddings())
-            methods = (model, "forward"), (model, "generate"), (model, "prepare_inputs_for_generation")
-            if not all(self._overrides.alone(*it) for it in (*methods, (model.get_output_embeddings(), "forward"))):
+            support.require_no_hooks(head := model.get_output_embeddings())
+            methods = (model, "forward"), (model, "prepare_inputs_for_generation"), (head, "forward")
+            stock = getattr(original, "__func__", None) is type(model).generate
+            if not (stock and all(self._overrides.alone(*method) for method in methods)):
                 raise Unsupported("the model's forward or generate was replaced")
             return original(**arguments | {"streamer": None, "custom_generate": loop})
         except Unsupported as reason:
@@ -207,9 +208,9 @@ class Acceleration(Usage):
 
     def _apply(self, original: Any, arguments: dict[str, Any]) -> Any:
         """`.to` and its kin come here: let go of weights that have moved, which would be a second copy."""
+        before = [parameter.data_ptr() for parameter in self._body.parameters()]
         result = original(**arguments)
-        session = self._session
-        if session and session.decoder.embed_tokens.weight.data_ptr() != session.weights.embedding.data_ptr():
+        if before != [parameter.data_ptr() for parameter in self._body.parameters()]:
             self._session = None
         return result
 

@@ -65,6 +65,7 @@ class Session:
         self.engine = Engine(checkpoint, kv_tokens=self.size)
         self.weights, self.head = weights, Head(ops, weights.head, head_bytes)
         self.parameters = {name: it for name, it in decoder.named_parameters() if name != "embed_tokens.weight"}
+        self._buffers = list(decoder.buffers())  # so that no others can take their addresses in a fingerprint
         self._states: Tensor = recording.states
         self._prefixes = Prefixes(self.engine.scheduler.cache)
         self._empty_cache = DynamicCache(config=decoder.config)

@@ -49,7 +49,7 @@ def fingerprint(body: Any, decoder: Any, head: Any) -> list[Any]:
     """Changes when a module or a tensor is replaced, moved or cast. It is taken on every call, so it must be quick."""
     config = decoder.config
     settings = ("num_hidden_layers", "sliding_window", "is_causal", "tie_last_hidden_states", "_attn_implementation")
-    marks = [type(head), head.weight.data_ptr(), *(getattr(config, name, None) for name in settings)]
+    marks = [head.weight.data_ptr(), *(getattr(config, name, None) for name in settings)]
     require_no_hooks(body)
     modules = [decoder]
     for module in modules:  # hooks first, so that a call which has to fall back learns it sooner
@@ -62,17 +62,22 @@ def fingerprint(body: Any, decoder: Any, head: Any) -> list[Any]:
         if "forward" in state and module is not body:
             raise Unsupported(f"a {type(module).__name__}'s forward was replaced")
         marks += type(module).forward, *map(state.get, CONSTANTS)
-        for tensor in (*state["_parameters"].values(), *state["_buffers"].values()):
+        for tensor in state["_parameters"].values():
             if tensor is not None:
                 marks += id(tensor), tensor.data_ptr()
+        for tensor in state["_buffers"].values():  # the engine holds copies of these, so an edit in place counts too
+            if tensor is not None:
+                marks += id(tensor), tensor.data_ptr(), tensor.is_inference() or tensor._version
     return marks
 
 
 def require_family(model: Any) -> None:
     if model.config.model_type not in FAMILIES:
         raise Unsupported(f"the architecture {model.config.model_type} is not one of {', '.join(FAMILIES)}")
-    if model.get_output_embeddings() is None:
-        raise Unsupported(f"{type(model).__name__} has no language-model head")
+    if type(model.get_output_embeddings()) is not nn.Linear:
+        raise Unsupported(f"{type(model).__name__} has no plain Linear as its lm_head")
+    if not isinstance(getattr(model.get_decoder(), "embed_tokens", None), nn.Embedding):
+        raise Unsupported("embed_tokens is not a plain Embedding")
 
 
 def require_stock_model(model: Any) -> None:
@@ -88,8 +93,8 @@ def require_stock_model(model: Any) -> None:
         raise Unsupported("the weights differ in dtype or device")
     if any(type(it) is not nn.Parameter or it.dtype not in DTYPES for it in parameters):
         raise Unsupported("the weights are not plain bfloat16, float16 or float32 tensors")
-    if type(head) is not nn.Linear or head.bias is not None or len(head.weight) != config.vocab_size:
-        raise Unsupported("lm_head is not a plain Linear over the vocabulary")
+    if head.bias is not None or len(head.weight) != config.vocab_size:
+        raise Unsupported("lm_head has a bias, or is not the vocabulary's size")
     for module in (model.base_model, *decoder.modules()):
         require_own_code(module, "forward")
     with torch.device("meta"):

@@ -9,7 +9,7 @@ _LOW = np.uint64(0xFFFFFFFF)
 
 def uniform(key: int, count: int, counter: int, sample: int = 0) -> Tensor:
     """[count, 4] fp32 in (0, 1): the top 23 bits of each word of the blocks (0..count-1, counter, sample, 0)."""
-    a = np.arange(count, dtype=np.uint64)
+    a: np.ndarray = np.arange(count, dtype=np.uint64)
     b, c, d = (np.full_like(a, word) for word in (counter, sample, 0))
     low, high = np.uint64(key) & _LOW, np.uint64(key >> 32)
     for _ in range(10):

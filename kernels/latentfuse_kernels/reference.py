@@ -38,8 +38,8 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, layer: Attention) -> Tenso
     keys = torch.arange(k.shape[-3], device=q.device)
     distance = keys[-q.shape[-3] :, None] - keys
     visible = (distance >= 0) & (distance < (layer.window or len(keys)))
-    heads_first = (t.transpose(-2, -3).float() for t in (q, k, v))
-    mixed = F.scaled_dot_product_attention(*heads_first, attn_mask=visible, scale=layer.scale, enable_gqa=True)
+    queries, k, v = (t.transpose(-2, -3).float() for t in (q, k, v))
+    mixed = F.scaled_dot_product_attention(queries, k, v, attn_mask=visible, scale=layer.scale, enable_gqa=True)
     return mixed.transpose(-2, -3).flatten(-2).to(q.dtype)
 
 

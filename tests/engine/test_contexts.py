@@ -8,7 +8,7 @@ import tiny
 import torch
 from tiny import error
 
-from latentfuse import Engine
+from latentfuse import Engine, Question, Solution
 
 
 @pytest.fixture(scope="module")
@@ -161,3 +161,21 @@ def test_a_dropped_engine_frees_its_pool_without_a_collection():
         assert pool() is None
     finally:
         gc.enable()
+
+
+def test_a_runs_questions_share_their_system_prompt(reference):
+    """Side by side in a pool that holds it once, and whole where a method asks for hidden states."""
+
+    class Reading:
+        async def solve(self, question, model):
+            prompt = model.chat.ask(question)
+            output = await model.generate(prompt, max_new_tokens=5)
+            used.append(engine.kv_tokens_used)
+            return Solution(output, {"rows": len((await model.prefill(prompt, hidden_states=True)).hidden_states)})
+
+    engine, used = tiny.engine(), []
+    questions = [Question(text, system="Be brief. " * 30, instruction="") for text in "abcd"]
+    for question, solution in zip(questions, engine.solve(questions, Reading()), strict=True):
+        assert solution.token_ids == tiny.greedy(reference, engine.chat.ask(question), 5)
+        assert solution.trace["rows"] == len(engine.chat.ask(question))
+    assert 300 < used[0] < 500 and engine.kv_tokens_used == 0

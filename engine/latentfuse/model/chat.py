@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 from uuid import uuid4
 
@@ -57,6 +58,13 @@ class Chat:
 
     def ask(self, question: Question) -> list[int]:
         return self.pieces(self.turns(question), question.thinking)[0]
+
+    def preamble(self, system: str | None, thinking: bool) -> list[int]:
+        """The ids before a question's own text: the template's opening and the system prompt."""
+        if self.tokenizer is None:
+            return []
+        first, second = (self.ask(Question(text, system=system, thinking=thinking)) for text in ("A", "7"))
+        return [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))]
 
     def render(self, question: Question) -> str:
         """The text of `ask`."""

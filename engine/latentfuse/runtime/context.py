@@ -51,7 +51,7 @@ class Context:
         while node is not None:
             if end > node.start:
                 links.append((node, end - node.start))
-            node, end = node.parent, node.start
+            end, node = node.start, node.parent
         return links[::-1]
 
     def last_input(self) -> Inputs:

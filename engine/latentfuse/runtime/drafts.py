@@ -56,7 +56,7 @@ class Index:
         if known is None:
             if len(self.new) >= self._limit:
                 self.new, self.old = {}, self.new
-            known = self.new[key] = self.old.pop(key, None) or {}
+            known = self.new[key] = self.old.pop(key, {})
         for token, weight in followers.items():
             known[token] = known.get(token, 0.0) + weight
         while len(known) > MAX_FOLLOWERS:

@@ -6,12 +6,14 @@ import logging
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 import nvtx
@@ -123,15 +125,15 @@ class Engine:
         """
         if isinstance(prompts, str | Context) or (isinstance(prompts, Tensor) and prompts.ndim == 1):
             prompts = [prompts]
-        siblings: dict[int, list[Notes]] = {}
+        seen: Counter[int] = Counter()
+        notes: WeakValueDictionary[int, Notes] = WeakValueDictionary()  # equal prompts draft from each other
 
         async def continuation(prompt: Prompt, model: Model) -> Output:
             context = model.context(prompt)
             identity = random_key(len(context), context.token_ids())
-            equals = siblings.setdefault(identity, [])
-            equals.append(equals[0] if equals else model.notes)
-            model.notes = equals[0]
-            key = random_key(seed, identity, len(equals))
+            seen[identity] += 1
+            model.notes = notes.setdefault(identity, model.notes)
+            key = random_key(seed, identity, seen[identity])
             return await model.generate(context, **{"max_new_tokens": max_new_tokens, "key": key, **decoding})
 
         jobs = ((f"prompt {i}", partial(continuation, prompt)) for i, prompt in enumerate(prompts))
@@ -181,7 +183,14 @@ class Engine:
 
             return method.in_waves(self, asked, wave)
 
+        owner = self._model()
+
+        @lru_cache(maxsize=8)
+        def preamble(system: str | None, thinking: bool) -> Context:
+            return owner.context(self.chat.preamble(system, thinking))
+
         async def answer(index: int, question: Question, model: Model) -> Solution:
+            model.preamble = preamble(question.system, question.thinking)
             model.on_text = partial(on_text, index) if on_text else None
             solution = await method.solve(question, model)
             if not isinstance(solution, Solution):
@@ -192,8 +201,15 @@ class Engine:
             phases, tokens = model.clock.seconds, model.account.generated_tokens
             return replace(solution, trace=trace, seconds=sum(phases.values()), generated_tokens=tokens, phases=phases)
 
-        jobs = ((f"question {q.id or i}", partial(answer, i, q)) for i, q in enumerate(questions))
-        return self._drive(jobs, concurrency, check_values=False)
+        def outcomes(concurrency: int) -> Iterator[tuple[int, Solution | Exception]]:
+            jobs = ((f"question {q.id or i}", partial(answer, i, q)) for i, q in enumerate(questions))
+            try:
+                yield from self._drive(jobs, concurrency, check_values=False)
+            finally:
+                with self._lock:
+                    owner.free_contexts()
+
+        return outcomes(concurrency)
 
     def run(self, job: Callable[[Model], Awaitable[Result]]) -> Result:
         """Run one coroutine on the engine, with the `model` that a method gets."""

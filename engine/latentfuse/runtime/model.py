@@ -54,6 +54,7 @@ class Model:
         self.account = Account()
         self.notes, self.clock = notes, clock
         self.on_text: Callable[[str], None] | None = None
+        self.preamble: Context | None = None  # the start of every question's prompt, computed once for the run
         self._scheduler = scheduler
         self._reader = PromptReader(checkpoint, scheduler.cache, check_values)
         self._phase: str | None = None
@@ -70,12 +71,17 @@ class Model:
 
     def context(self, *parts: Prompt) -> Context:
         """A context that is computed when first used, in the same step as the request that uses it."""
+        shared, first = self.preamble, parts[0] if parts else None
+        if shared and isinstance(first, list) and first[: len(shared)] == shared.inputs:
+            parts = (shared, first[len(shared) :], *parts[1:])
         return self._own(self._reader.context(parts), parts)
 
     async def prefill(self, *parts: Prompt, hidden_states: bool = False) -> Context:
         """Compute a context now. Its `hidden_states` cover the positions after a leading Context."""
         known = len(parts[0]) if parts and isinstance(parts[0], Context) else 0
         context = self._nonempty(parts)
+        if hidden_states:  # they come only from rows that this request computes, so none can be the preamble's
+            context = self._own(self._reader.context(parts), parts)
         self._reader.require_room(len(context))
         if hidden_states and len(context) == known:
             raise ValueError("hidden_states=True needs new tokens or vectors after the context")

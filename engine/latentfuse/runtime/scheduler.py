@@ -97,7 +97,7 @@ class Scheduler:
 
     def _schedule(self, batch: Batch) -> list[tuple[Request[Any], int]]:
         """Fill the batch. Returns the requests that have a part in it, each with its count of rows."""
-        members = []
+        members: list[tuple[Request[Any], int]] = []
         for request in self.running:  # preemption shortens the list from its end
             before = len(batch)
             while not request.schedule(batch):
@@ -123,7 +123,7 @@ class Scheduler:
         (step, requests), self._unread = self._unread, None
         parts = [(request, self._guard(request, request.read, step)) for request in requests]
         if self.speculator:
-            self.speculator.observe(step, [(request, *part) for request, part in parts if part])
+            self.speculator.observe(step, {request: part for request, part in parts if part})
         self._retire()
 
     def _retire(self) -> None:

@@ -134,15 +134,15 @@ class Speculator:
         self._spent += max(time.perf_counter() - began - hidden, 0.0)
         self._drafted_step = step
 
-    def observe(self, step: Step, parts: list[tuple[Generate, int, Tree, int]]) -> None:
-        """Settle up for a step. A part is a request, its first output, its tree and its count of new tokens."""
-        if step.rows == sum(1 + len(tree) for _, _, tree, _ in parts):
+    def observe(self, step: Step, parts: dict[Generate, tuple[int, Tree, int]]) -> None:
+        """Settle up for a step. A request's part is its first output, its tree and its count of new tokens."""
+        if step.rows == sum(1 + len(tree) for _, tree, _ in parts.values()):
             self.costs.record(step.rows, step.ended.since(step.began))
         if self._attempt is None or step is not self._drafted_step:
             self._credit = min(self._credit + ALLOWANCE, max(self._credit, FIRST_CREDIT))
             return
         (plain, expected), self._attempt, self._drafted_step = self._attempt, None, None
-        accepted = sum(count - 1 for *_, count in parts)
+        accepted = sum(count - 1 for *_, count in parts.values())
         self._accepted, self._expected = (
             0.97 * self._accepted + accepted + 0.01,
             0.97 * self._expected + expected + 0.01,
@@ -150,7 +150,7 @@ class Speculator:
         cost = (self.costs(step.rows) + self._spent) / self.costs(plain)
         self._credit = min(self._credit + ALLOWANCE + 1 + accepted / plain - cost, MAX_CREDIT)
         self._spent = 0.0
-        for request, first, tree, count in parts:
+        for request, (first, tree, count) in parts.items():
             if request.reader:
                 history = request.reader.history(request.token_ids, len(request.token_ids) - count)
                 self._unfiled.append((step.picks, request.reader, history, first, tree))

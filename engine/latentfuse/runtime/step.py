@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ class Mark:
 
     def __init__(self, device: torch.device) -> None:
         self.host_time = time.perf_counter()
-        self._event = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
+        self._event: Any = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
         if self._event:
             self._event.record()
 

@@ -2,6 +2,7 @@
 
 import inspect
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from latentfuse_kernels.arguments import Attention
 
 PACKAGE = find_spec("flash_attn") is not None
 # torch 2.11 takes grouped queries without being told.
-_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+_GROUPED: Any = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 def flash_attention(q: Tensor, layer: Attention, cache: Tensor, slots: Tensor) -> Tensor:
@@ -27,6 +28,6 @@ def flash_attention(q: Tensor, layer: Attention, cache: Tensor, slots: Tensor) -
             0
         ]
     else:
-        bounds = (torch.arange(0, len(t) + 1, len(t), dtype=torch.int32, device=q.device) for t in (q, k))
-        mixed = varlen_attn(q, k, v, *bounds, len(q), len(k), scale=layer.scale, window_size=window, **_GROUPED)
+        q_ends, k_ends = (torch.arange(0, len(t) + 1, len(t), dtype=torch.int32, device=q.device) for t in (q, k))
+        mixed = varlen_attn(q, k, v, q_ends, k_ends, len(q), len(k), scale=layer.scale, window_size=window, **_GROUPED)
     return mixed.flatten(1)

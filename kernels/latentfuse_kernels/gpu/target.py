@@ -5,6 +5,7 @@ runs, does what needs no activations, and then waits. A kernel must write nothin
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -20,7 +21,7 @@ class Target:
 
     @classmethod
     def of(cls, device: torch.device) -> "Target":
-        card = torch.cuda.get_device_properties(device)
+        card: Any = torch.cuda.get_device_properties(device)
         if card.major < 8:
             raise ValueError(f"{card.name} is sm_{card.major}{card.minor}; the kernels need sm_80 or newer")
         return cls(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)

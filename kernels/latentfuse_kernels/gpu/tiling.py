@@ -42,11 +42,13 @@ def plan(positions: Ints, starts: Ints, shared: Ints, rows_an_item: int, chunk: 
                 long_runs.append((first, end - first, int(starts[first]), int(positions[end - 1]) + 1))
                 chunks[first:end] = 0
     ends = np.cumsum(chunks)
-    slabs, words, first = [], [], 0
+    words: list[Ints] = []
+    slabs, first = [], 0
     while first < len(ends):
         end = max(int(ends.searchsorted(ends[first] - chunks[first] + MAX_PARTIALS, "right")), first + 1)
         slabs.append((first, end, sum(map(len, words))))
-        words += _slab(*(array[first:end] for array in (chunks, positions, starts, shared)), rows_an_item, chunk)
+        rows = slice(first, end)
+        words += _slab(chunks[rows], positions[rows], starts[rows], shared[rows], rows_an_item, chunk)
         first = end
     return Plan(np.concatenate(words, dtype=np.int32), int(ends[-1]), tuple(slabs), tuple(long_runs))
 

@@ -234,7 +234,7 @@ def test_it_learns_and_stays_bounded_over_ten_cycles(tmp_path, tiny_checkpoint):
     assert starting_reward(memory=tmp_path / "days", frozen=True) > untaught + 0.3
     assert starting_reward(memory=tmp_path / "full", frozen=True, day=False) > untaught + 0.3
 
-    # Adding the weaver's shift a second time, as a momentum from the base would, doubles it with each cycle.
+    # Adding the weaver's shift a second time, as a momentum from the base would, takes this ratio past 3.
     assert len(summary(tmp_path / "full")["nights"]) == 10
     shifts = [np.linalg.norm(episode.refined - episode.base) for episode in stored(learning)]
     assert max(shifts[-8:]) < 1.5 * max(shifts[:24])

@@ -34,7 +34,8 @@ def test_latentseek_equals_the_autograd_loop():
         return sum(map(ord, answer)) % 7 / 10
 
     tokens, rewards = naive_latentseek(QUESTION, lambda ids: quality("", naive.text(ids)) - 1, 6)
-    [solution] = naive.shared_engine().solve(QUESTION, LatentSeek(steps=6, judge=quality))
+    with torch.inference_mode():
+        [solution] = naive.shared_engine().solve(QUESTION, LatentSeek(steps=6, judge=quality))
     assert len(set(rewards)) > 2
     assert solution.token_ids == tokens
     assert solution.trace["rewards"] == pytest.approx(rewards)

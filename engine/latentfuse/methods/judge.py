@@ -136,8 +136,11 @@ class Judge:
         """P(yes) / (P(yes) + P(no)). The softmax's normaliser cancels, so a few rows of the head are enough."""
         import torch
 
+        from latentfuse.methods.head import reproducible
+
         rows, yes = self._yes_and_no
-        shares = (torch.stack(states)[:, None] * rows).sum(-1).softmax(-1)[:, :yes].sum(-1).tolist()
+        with reproducible(rows.device):
+            shares = (torch.stack(states)[:, None] * rows).sum(-1).softmax(-1)[:, :yes].sum(-1).tolist()
         if not all(map(math.isfinite, shares)):
             raise FloatingPointError("the judge's logits are not finite; use bfloat16 instead of float16")
         return shares

@@ -22,6 +22,7 @@ class Memory:
         self._firsts: list[int] = []  # of the files that were read
         self.episodes = range(0)
 
+    @torch.inference_mode(False)  # or the keys could never be added to outside it
     def catch_up(self, manifest: Manifest) -> None:
         """Read the keys that are new since the last call."""
         used = min(manifest.archived, self._capacity)

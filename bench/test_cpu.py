@@ -133,7 +133,7 @@ def test_prefill(figures, size):
     figures(measure)
 
 
-@pytest.mark.parametrize(("size", "count"), [("360M", 6), ("1.7B", 3)])
+@pytest.mark.parametrize(("size", "count"), [("360M", 4), ("1.7B", 2)])
 @pytest.mark.parametrize("dataset", ["gsm8k", "math"])
 def test_real_answers(figures, size, count, dataset):
     """One at a time, prefill included, with drafts starting empty. Only answers that finish are counted."""
@@ -144,7 +144,9 @@ def test_real_answers(figures, size, count, dataset):
         engine.solve([Question("Name three rivers.", max_new_tokens=16)], CoT())
         engine.forget_drafts()
         stops, totals = engine.checkpoint.stop_ids, {}
-        for question in questions(dataset, count, max_new_tokens=256):
+        for question in questions(dataset, 20, max_new_tokens=256):
+            if len(totals.get("engine", [])) == count:
+                break
             prompt, cap = engine.chat.ask(question), question.max_new_tokens
             for name, answer in {
                 "engine": lambda prompt=prompt, cap=cap: engine.generate([prompt], cap)[0].token_ids,

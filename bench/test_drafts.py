@@ -14,16 +14,22 @@ import tiny
 
 
 class Rollouts:
-    """Samples of one question, one after another, so that each drafts from those before."""
+    """As in LatentEvolve: sampled openings, continued greedily. Eight come first, and four more are counted."""
 
     async def solve(self, question, model):
-        prompt = model.context(model.chat.ask(question))
-        options = {"max_new_tokens": question.max_new_tokens, "temperature": 0.7}
-        outputs = [await model.generate(prompt, key=question.key(sample), **options) for sample in range(6)]
-        return Solution(outputs[0], {"outputs": outputs[1:]})
+        prompt, cap = model.context(model.chat.ask(question)), question.max_new_tokens
+        openings = {}
+        for sample in range(24):
+            if len(openings) < 12:
+                opening = await model.generate(prompt, max_new_tokens=15, temperature=1.0, key=question.key(sample))
+                openings[tuple(opening.token_ids)] = None
+        outputs = [await model.generate(prompt, opening, max_new_tokens=cap) for opening in openings]
+        return Solution(outputs[0], {"outputs": outputs[8:]})
 
 
-@pytest.mark.parametrize(("dataset", "method", "count"), [("gsm8k", CoT, 12), ("math", CoT, 6), ("gsm8k", Rollouts, 3)])
+@pytest.mark.parametrize(
+    ("dataset", "method", "count"), [("gsm8k", CoT, 12), ("math", CoT, 16), ("gsm8k", Rollouts, 3)]
+)
 def test_tokens_a_step(figures, dataset, method, count):
     """Drafts start empty. Answers that reach the cap often loop, so they are counted apart."""
 

@@ -81,6 +81,7 @@ def test_decode(figures, model, sequences):
                 engine = engine_for(model, batch_invariant=invariant, kv_tokens=sequences * (PROMPT + TOKENS + 32))
                 found[f"{name}ms"], found["floor ms"] = step_ms(engine, sequences), floor_ms(engine, sequences)
                 del engine
+                torch.cuda.empty_cache()
         return found | {"share of the roofline": found["floor ms"] / found["ms"]}
 
     figures(measure)

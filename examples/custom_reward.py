@@ -8,9 +8,8 @@ import sys
 
 from torch import Tensor
 
-from latentfuse import Engine
+from latentfuse import Engine, Scores
 from latentfuse.methods import LTPOGradient, LTPOGroup
-from latentfuse.runtime.requests import Scores
 
 
 def low_entropy(scores: Scores) -> Tensor:

@@ -8,14 +8,18 @@ from latentfuse.question import Output, Question, Solution
 if TYPE_CHECKING:
     from latentfuse.acceleration import accelerate
     from latentfuse.runtime.engine import Engine
+    from latentfuse.runtime.generation import Feedback
     from latentfuse.runtime.model import Model
+    from latentfuse.runtime.requests import Scores
 
-__all__ = ["Engine", "Model", "Output", "Question", "Solution", "accelerate"]
+__all__ = ["Engine", "Feedback", "Model", "Output", "Question", "Scores", "Solution", "accelerate"]
 
 # These need torch, which takes seconds to import.
 _LAZY = {
     "Engine": "latentfuse.runtime.engine",
+    "Feedback": "latentfuse.runtime.generation",
     "Model": "latentfuse.runtime.model",
+    "Scores": "latentfuse.runtime.requests",
     "accelerate": "latentfuse.acceleration",
 }
 

@@ -126,3 +126,16 @@ def test_the_placeholder_never_ends_a_document():
     tokenizer = tiny.tokenizer()
     tokenizer.add_special_tokens({"pad_token": "<|endoftext|>", "unk_token": "<|endoftext|>"})
     assert tokenizer.decode([Chat(tokenizer).placeholder]) == "<pad>"
+
+
+def test_edited_logits_count_beside_a_score_in_the_same_step():
+    def force(tokens, logits):
+        logits[77] = 1e3
+
+    def both(model):
+        return model.gather([model.last(tiny.ids(4)), model.generate(tiny.ids(5), max_new_tokens=2, process=force)])
+
+    engine = tiny.engine()
+    with torch.inference_mode():  # which the step's buffers must not inherit
+        assert engine.run(both)[1].token_ids == [77, 77]
+    assert engine.run(both)[1].token_ids == [77, 77]

@@ -131,3 +131,10 @@ def test_bf16_is_bit_identical_whatever_the_neighbours_drafts_or_evictions(famil
     alone = [run([question], speculate=False)[0] for question in questions]
     assert run(questions) == alone
     assert run(questions[::-1], kv_tokens=340, max_rows=37, enforce_eager=True) == alone[::-1]
+
+
+def test_a_stall_does_not_end_drafting():
+    engine = tiny.engine()
+    tiny.draft_freely(engine).generate(PROMPTS[:1], 200, stop_ids=[])
+    engine.scheduler.speculator._spent = 1e9
+    assert engine.generate(PROMPTS[:1], 200, stop_ids=[])[0].steps < 130

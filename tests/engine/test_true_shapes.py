@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import tiny
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from latentfuse import Output, Solution
 from latentfuse.methods import LTPO, LTPOGroup
 from latentfuse.methods.thoughts import Thoughts
 
@@ -76,3 +78,18 @@ def test_the_pool_can_be_lent_out():
     with engine.pool_released():
         assert torch.cuda.memory_allocated() <= held - size
     assert engine.generate([context], 9)[0].token_ids == before.token_ids
+
+
+def test_a_nan_candidate_harms_neither_its_neighbour_nor_the_prompt():
+    """In a method's loop, values on a GPU are not checked."""
+    prompt, candidates = tiny.ids(9), tiny.vectors(2, 2, 64)
+    expected = tiny.engine().score(prompt, candidates).confidence[1]
+    candidates[0, 1, 3] = torch.nan
+
+    class Careless:
+        async def solve(self, question, model):
+            scores = await model.score(prompt, candidates)
+            return Solution(Output([], "", "stop"), {"confidence": scores.confidence})
+
+    spoiled, clean = tiny.engine().solve(["?"], Careless())[0].trace["confidence"]
+    assert math.isnan(spoiled) and clean == pytest.approx(float(expected))

@@ -34,7 +34,7 @@ class Context:
         return f"Context({len(self)} positions)"
 
     def __del__(self) -> None:
-        if len(self.residence.slots):
+        if hasattr(self, "residence") and len(self.residence.slots):  # Ctrl-C can cut __init__ short
             self.cache.abandoned.append(self.residence)
 
     def cut(self, length: int) -> Context:

@@ -40,7 +40,7 @@ class Linear(torch.autograd.Function):
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`. Without bf16 instructions, torch's 16-bit product on a CPU is many times slower than widening."""
-    native = b.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16")
+    native = b.is_cpu and b.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16")
     if not b.is_cpu or b.dtype == torch.float32 or native:
         return a.to(b.dtype) @ b
     if len(a) <= FEW_ROWS and not torch.is_grad_enabled():

@@ -1,5 +1,6 @@
 """Runs a batch through the decoder: short steps as captured graphs on static buffers, long ones eagerly."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -47,6 +48,7 @@ class Runner:
 
     def run(self, batch: Batch, previous: Step | None = None) -> Step:
         """Launch a step. Nothing here waits for the device."""
+        called = time.perf_counter()
         captured = len(batch) <= self.graph_rows and sum(map(len, batch.tables)) <= len(self._table)
         rows, outputs = (
             self.ops.bucket(len(batch), len(batch.outputs)) if captured else (len(batch), len(batch.outputs))
@@ -72,10 +74,11 @@ class Runner:
                 indices = to_device(np.array([targets, sources]), self.device)
                 staged[indices[0]] = previous.tokens[indices[1]]
 
+        staging_seconds = time.perf_counter() - called
         graph = self._graph(rows, outputs) if captured else None
         began = Mark(self.device)
         hidden, logits = graph() if graph else self._forward(staged, rows, outputs, slots, vectors, plan)
-        return Step(self.ops, hidden, logits[: len(batch.outputs)], len(batch), began)
+        return Step(self.ops, hidden, logits[: len(batch.outputs)], len(batch), began, staging_seconds)
 
     def _graph(self, rows: int, outputs: int) -> Graph:
         graph = self._graphs.pop((rows, outputs), None)

@@ -41,6 +41,7 @@ class Scheduler:
         request.on_done, request.done = None, True
         self._retire()
 
+    @torch.inference_mode(False)  # buffers that a step makes are written again by later ones
     @torch.no_grad()
     def step(self) -> None:
         try:

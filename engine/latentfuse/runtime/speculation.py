@@ -18,7 +18,7 @@ MAX_ROWS = 256  # past this, a row costs its arithmetic on every device
 STALE_STEPS = 200
 # Drafting runs on credit, counted in plain steps: what it saves is paid in, and what it wastes is paid out.
 # While in debt it rests, and each plain step then pays a little in. That bounds the loss on any text.
-FIRST_CREDIT, MAX_CREDIT, ALLOWANCE = 1.0, 8.0, 0.01
+FIRST_CREDIT, MAX_CREDIT, MAX_DEBT, ALLOWANCE = 1.0, 8.0, 1.0, 0.01
 
 
 class StepCosts:
@@ -92,7 +92,7 @@ class Speculator:
         return self._floor < 0.8
 
     def draft(self, running: list[Request[Any]]) -> None:
-        self._began = time.perf_counter()
+        began = time.perf_counter()
         requests = [request for request in running if isinstance(request, Generate) and request.draft_room]
         trust = min(self._accepted / self._expected, 1.0)
         nodes = list(
@@ -110,12 +110,13 @@ class Speculator:
         for index, pairs in chosen.items():
             requests[index].draft = Tree.of(pairs)
         self._attempt = self._plain, best_expected
+        self._spent += time.perf_counter() - began
 
     def study(self, running: list[Request[Any]], step: Step | None) -> None:
         """File the latest tokens and predictions. A GPU is busy with `step` meanwhile, which hides the time."""
         began = time.perf_counter()
-        if step:  # the device stood still from the moment that drafting began
-            self._spent += step.began.host_time - self._began
+        if step:  # a GPU stood still meanwhile, as it would not have for a plain step
+            self._spent += step.staging_seconds
         for request in running:
             if isinstance(request, Generate):
                 request.reader = request.reader or Reader(request.notes, request.prompt.token_ids(), self._digits)
@@ -148,7 +149,8 @@ class Speculator:
             0.97 * self._expected + expected + 0.01,
         )
         cost = (self.costs(step.rows) + self._spent) / self.costs(plain)
-        self._credit = min(self._credit + ALLOWANCE + 1 + accepted / plain - cost, MAX_CREDIT)
+        # One stall, such as a garbage collection, must not end drafting for good.
+        self._credit = min(max(self._credit + ALLOWANCE + 1 + accepted / plain - cost, -MAX_DEBT), MAX_CREDIT)
         self._spent = 0.0
         for request, (first, tree, count) in parts.items():
             if request.reader:

@@ -53,11 +53,13 @@ class Picks:
 class Step:
     """`hidden` and `logits` last only until the next step is launched; `top` and `picks` give lasting copies."""
 
-    def __init__(self, ops: Ops, hidden: Tensor, logits: Tensor, rows: int, began: Mark) -> None:
+    def __init__(
+        self, ops: Ops, hidden: Tensor, logits: Tensor, rows: int, began: Mark, staging_seconds: float
+    ) -> None:
         self.hidden = hidden  # [rows, hidden]
         self.logits = logits  # [outputs, vocabulary]
         self.rows = rows
-        self.began = began
+        self.began, self.staging_seconds = began, staging_seconds
         self.ended = Mark(logits.device)
         self._ops = ops
         self._tops: dict[int, tuple[Tensor, Tensor]] = {}
@@ -71,7 +73,8 @@ class Step:
     def pick(self, draws: list[tuple[int, Sampling, int]], alternatives: int) -> None:
         """Choose every output's token on the device, and start copying them back with the likeliest alternatives."""
         device = self.logits.device
-        logprobs, ids = self.top(min(alternatives, self.logits.shape[1]))
+        # Not `top`, whose result may be from before a request edited its logits.
+        logprobs, ids = self._ops.top_k(self.logits, min(alternatives, self.logits.shape[1]))
         self.tokens = ids[:, 0]
         if draws:
             keys = to_device(np.array([[row, how.key] for row, how, _ in draws], np.int64).T.copy(), device)

@@ -10,6 +10,7 @@ from latentfuse.runtime.scheduler import Scheduler
 from latentfuse_kernels.arguments import Ints
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
 def warm_up(scheduler: Scheduler) -> dict[str, float]:
     """Returns the seconds spent compiling, and capturing."""

@@ -1,5 +1,6 @@
 """The ops in Triton, and their capture in CUDA graphs."""
 
+import gc
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -60,20 +61,23 @@ class GpuOps(Ops):
     def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
         self._stream = self._stream or torch.cuda.Stream(self.device)
         # Graphs share one memory pool, which lasts as long as any of them.
-        graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in self._graphs), None)
+        graph, other, collecting = torch.cuda.CUDAGraph(), next(iter(self._graphs), None), gc.isenabled()
+        gc.disable()  # freeing a dead engine's graphs would abort the capture
         self._stream.wait_stream(torch.cuda.current_stream())
         self._capturing = True
         try:
             with torch.cuda.stream(self._stream):
                 step()  # compiles, and lets cuBLAS allocate; running a step twice changes nothing
                 # Not torch.cuda.graph, which also collects garbage and empties the allocator's cache.
-                graph.capture_begin(pool, capture_error_mode="thread_local")
+                graph.capture_begin(other and other.pool(), capture_error_mode="thread_local")
                 try:
                     result = step()
                 finally:
                     graph.capture_end()
         finally:
             self._capturing = False
+            if collecting:
+                gc.enable()
             torch.cuda.current_stream().wait_stream(self._stream)
         self._graphs.add(graph)
 

@@ -65,8 +65,6 @@ def _attend_chunks(
     BLOCK_Q: tl.constexpr,
     BLOCK_D: tl.constexpr,
     CHUNK: tl.constexpr,
-    AHEAD: tl.constexpr,
-    STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Programs take items in turn, as the grid is fixed in a graph and the count of items is not."""
@@ -78,53 +76,28 @@ def _attend_chunks(
     chunk, slots, rows, positions, partials = _load_item(
         plan_ptr, table_ptr, positions_ptr, item, item < items, T, GROUP, BLOCK_Q, CHUNK
     )
-    if PDL and D % 32 == 0 and WINDOW is None and AHEAD > 0:
+    if PDL and D % 32 == 0 and WINDOW is None:
         _prefetch_slots(k_ptr, v_ptr, slots, D, BLOCK_D)
     if item < items or item == 0:  # the others leave their place to the next kernel; one always waits
         wait(PDL)
-    if STAGES > 0:
-        for turn in tl.range(item, items, tl.num_programs(1), num_stages=STAGES):
-            chunk, slots, rows, positions, partials = _load_item(
-                plan_ptr, table_ptr, positions_ptr, turn, True, T, GROUP, BLOCK_Q, CHUNK
-            )
-            live = positions >= 0
-            places, present = slots.to(tl.int64)[:, None] * D + d, (slots >= 0)[:, None] & (d < D)
-            q = tl.load(q_ptr + (rows * (KV_HEADS * GROUP) + heads)[:, None] * D + d, live[:, None] & (d < D), 0.0)
-            k, v = tl.load(k_ptr + places, present, 0.0), tl.load(v_ptr + places, present, 0.0)
-            distance = positions[:, None] - (chunk * CHUNK + tl.arange(0, CHUNK))[None, :]
-            visible = distance >= 0 if WINDOW is None else (distance >= 0) & (distance < WINDOW)
-            scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * scale, -1e30)
-            best = tl.max(scores, 1)
-            shares = tl.exp2(scores - best[:, None])
-            total = tl.sum(shares, 1)
-            mixed = tl.dot(shares.to(v.dtype), v, input_precision="ieee") / total[:, None]
-            outputs = partials * (KV_HEADS * GROUP) + heads
-            tl.store(partial_ptr + outputs[:, None] * D + d, mixed, live[:, None] & (d < D))
-            tl.store(weight_ptr + outputs, best + tl.log2(total), live)
-    else:
-        while item < items:
-            live, needed = positions >= 0, True
-            if WINDOW is not None:
-                needed = tl.max((live & (positions - WINDOW < (chunk + 1) * CHUNK - 1)).to(tl.int32)) > 0
-            places, present = slots.to(tl.int64)[:, None] * D + d, (slots >= 0)[:, None] & (d < D) & needed
-            q = tl.load(q_ptr + (rows * (KV_HEADS * GROUP) + heads)[:, None] * D + d, live[:, None] & (d < D), 0.0)
-            k, v = tl.load(k_ptr + places, present, 0.0), tl.load(v_ptr + places, present, 0.0)
-            item += tl.num_programs(1)
-            following = _load_item(plan_ptr, table_ptr, positions_ptr, item, item < items, T, GROUP, BLOCK_Q, CHUNK)
-            if PDL and D % 32 == 0 and WINDOW is None and AHEAD > 1:
-                _prefetch_slots(k_ptr, v_ptr, following[1], D, BLOCK_D)
-            if needed:
-                distance = positions[:, None] - (chunk * CHUNK + tl.arange(0, CHUNK))[None, :]
-                visible = distance >= 0 if WINDOW is None else (distance >= 0) & (distance < WINDOW)
-                scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * scale, -1e30)
-                best = tl.max(scores, 1)
-                shares = tl.exp2(scores - best[:, None])
-                total = tl.sum(shares, 1)
-                mixed = tl.dot(shares.to(v.dtype), v, input_precision="ieee") / total[:, None]
-                outputs = partials * (KV_HEADS * GROUP) + heads
-                tl.store(partial_ptr + outputs[:, None] * D + d, mixed, live[:, None] & (d < D))
-                tl.store(weight_ptr + outputs, best + tl.log2(total), live)
-            chunk, slots, rows, positions, partials = following
+    for turn in tl.range(item, items, tl.num_programs(1), num_stages=4):
+        chunk, slots, rows, positions, partials = _load_item(
+            plan_ptr, table_ptr, positions_ptr, turn, True, T, GROUP, BLOCK_Q, CHUNK
+        )
+        live = positions >= 0
+        places, present = slots.to(tl.int64)[:, None] * D + d, (slots >= 0)[:, None] & (d < D)
+        q = tl.load(q_ptr + (rows * (KV_HEADS * GROUP) + heads)[:, None] * D + d, live[:, None] & (d < D), 0.0)
+        k, v = tl.load(k_ptr + places, present, 0.0), tl.load(v_ptr + places, present, 0.0)
+        distance = positions[:, None] - (chunk * CHUNK + tl.arange(0, CHUNK))[None, :]
+        visible = distance >= 0 if WINDOW is None else (distance >= 0) & (distance < WINDOW)
+        scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * scale, -1e30)
+        best = tl.max(scores, 1)
+        shares = tl.exp2(scores - best[:, None])
+        total = tl.sum(shares, 1)
+        mixed = tl.dot(shares.to(v.dtype), v, input_precision="ieee") / total[:, None]
+        outputs = partials * (KV_HEADS * GROUP) + heads
+        tl.store(partial_ptr + outputs[:, None] * D + d, mixed, live[:, None] & (d < D))
+        tl.store(weight_ptr + outputs, best + tl.log2(total), live)
 
 
 @triton.jit(do_not_specialize_on_alignment=_UNALIGNED)
@@ -189,8 +162,6 @@ def attention(q: Tensor, layer: Attention, cache: Tensor, layout: Layout, target
             KV_HEADS=layer.kv_heads,
             GROUP=group,
             BLOCK_Q=tiling.queries,
-            AHEAD=tiling.ahead,
-            STAGES=tiling.stages,
             num_warps=tiling.warps,
             **common,
         )

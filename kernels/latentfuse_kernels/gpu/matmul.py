@@ -12,14 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentfuse_kernels.gpu.target import Target, prefetch, start_next, wait
+from latentfuse_kernels.gpu.target import Target, prefetch_runs, start_next, wait
 
 MAX_SEGMENTS = tl.constexpr(8)
+PREFETCH_BYTES = 8 << 20
 
 
-@triton.jit(
-    do_not_specialize=["M", "prefetched", "prefetch_step", "early"], do_not_specialize_on_alignment=["rows_ptr"]
-)
+@triton.jit(do_not_specialize=["M", "prefetched"], do_not_specialize_on_alignment=["rows_ptr"])
 def _matmul(
     x_ptr: tl.tensor,
     rows_ptr: tl.tensor,
@@ -27,8 +26,6 @@ def _matmul(
     out_ptr: tl.tensor,
     M: tl.tensor,
     prefetched: tl.tensor,
-    prefetch_step: tl.tensor,
-    early: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     SEGMENT: tl.constexpr,
@@ -39,7 +36,7 @@ def _matmul(
     BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    if early != 0:
+    if ACTIVATION is not None:  # the down projection then takes each program's place as it ends
         start_next(PDL)
     tiles_m = tl.cdiv(M, BLOCK_M)
     tile_n, split = tl.program_id(0) // tiles_m, tl.program_id(1)
@@ -49,14 +46,14 @@ def _matmul(
         n = n // 2 + n % 2 * (N // 2)
     w_rows = w_ptr + n.to(tl.int64) * K
     first = split * SEGMENT
-    if PDL and K % 64 == 0:  # keeps memory busy while the small kernels before this one run
+    if PDL and K % 64 == 0:
+        # Keeps memory busy while the small kernels before this one run. Only every fourth row, so that it also
+        # stays busy while these are read from L2.
         quarter = tl.minimum(prefetched, tl.minimum(SEGMENT, K - first)) // 32 * 8
-        sizes = tl.where(tl.arange(0, BLOCK_N) % prefetch_step == 0, quarter * 2, 0)[:, None] + tl.zeros(
-            (1, 4), tl.int32
-        )
-        prefetch(w_rows[:, None] + first + tl.arange(0, 4)[None, :] * quarter, sizes)
-    x_rows = m if rows_ptr is None else tl.load(rows_ptr + m, m < M, 0)
+        sizes = tl.where(tl.arange(0, BLOCK_N)[:, None] % 4 == 0, quarter * 2, tl.zeros((1, 4), tl.int32))
+        prefetch_runs(w_rows[:, None] + first + tl.arange(0, 4)[None, :] * quarter, sizes)
     wait(PDL)
+    x_rows = m if rows_ptr is None else tl.load(rows_ptr + m, m < M, 0)
 
     k = tl.arange(0, BLOCK_K)
     w_ptrs = w_rows[:, None] + first + k[None, :]
@@ -97,9 +94,7 @@ class Tile:
     warps: int
     stages: int
     split: bool = True  # a program a segment; otherwise one adds them all
-    prefetch_bytes: int = 0  # of the whole matrix
-    prefetch_step: int = 1
-    early: int = 1
+    sharing: int = 1  # programs on a multiprocessor
 
 
 def segments(n: int, k: int, target: Target) -> int:
@@ -111,15 +106,20 @@ def segments(n: int, k: int, target: Target) -> int:
 def choose_tile(m: int, n: int, k: int, count: int, itemsize: int, target: Target) -> Tile:
     if itemsize == 4:
         return Tile(16 if m <= 16 else 64, 64, 32, 4, 2, split=m <= 128)
-    if m <= 32:
-        tile = Tile(max(16, triton.next_power_of_2(m)), 64, 128, 4, 3, prefetch_bytes=8 << 20)
-    elif m <= 64:
-        tile = Tile(64, 64, 64, 4, 4, prefetch_bytes=8 << 20)
+    if m <= 64:
+        tile = Tile(max(16, triton.next_power_of_2(m)), 64, 128 if m <= 32 else 64, 4, 8)
     elif m <= 512 or count > 1:
-        tile = Tile(128, 128, 64, 8, 3, split=m <= 256)
+        tile = Tile(128, 128, 64, 8, 6, split=m <= 256)
     else:
         tile = Tile(256 if target.capability == 90 else 128, 128, 64, 8, 3)
-    return replace(tile, stages=min(tile.stages, target.shared_bytes // ((tile.m + tile.n) * tile.k * itemsize)))
+    # A program takes its full share of shared memory, or those that start early would crowd onto few multiprocessors.
+    programs = triton.cdiv(m, tile.m) * triton.cdiv(n, tile.n) * (count if tile.split else 1)
+    sharing = triton.cdiv(programs, target.multiprocessors)
+    sharing = (sharing if sharing <= 5 else 3) if m <= 64 else min(sharing, 2 if m <= 128 else 1)
+    if sharing > 3:
+        tile = replace(tile, k=64)
+    stages = (target.shared_bytes // sharing - 1024) // ((tile.m + tile.n) * tile.k * itemsize)
+    return replace(tile, stages=min(tile.stages, max(stages, 2)), sharing=sharing)
 
 
 def matmul(
@@ -147,9 +147,8 @@ def matmul(
         weight,
         out,
         m,
-        tile.prefetch_bytes * tile.prefetch_step // (2 * n * parts),
-        tile.prefetch_step,
-        tile.early,
+        # In elements of a row. The down projection follows no small kernel, and many rows are not bound by memory.
+        4 * PREFETCH_BYTES // (weight.itemsize * n * parts) if m <= 128 and k < 2 * n else 0,
         N=n,
         K=k,
         SEGMENT=triton.cdiv(k, 128 * count) * 128,
@@ -160,6 +159,7 @@ def matmul(
         BLOCK_K=tile.k,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        maxnreg=min(2048 // (tile.sharing * tile.warps) // 8 * 8, 255),
         **target.overlap,
     )
     return out

@@ -64,6 +64,9 @@ def _rope_write(
         )
     low, high = tl.where(rotated, low * cos - high * sin, low), tl.where(rotated, high * cos + low * sin, high)
 
+    # Rows that share a work item multiply each other's values by 0, so a NaN there would spread. The key keeps it.
+    low, high = tl.where(rotated | (low == low), low, 0.0), tl.where(rotated | (high == high), high, 0.0)
+
     to_q = q_ptr + (row * HEADS + head) * D + d
     tl.store(to_q, low, inside & (head < HEADS))
     tl.store(to_q + HALF, high, inside & (head < HEADS))

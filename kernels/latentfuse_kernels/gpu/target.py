@@ -45,7 +45,7 @@ def wait(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor, size: tl.tensor) -> None:
+def prefetch_runs(pointers: tl.tensor, size: tl.tensor) -> None:
     """Start reading `size` bytes at each pointer into L2 (sm_90). Both are multiples of 16; a size of 0 is skipped."""
     tl.inline_asm_elementwise(
         "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",

@@ -23,8 +23,6 @@ class Tiling:
     keys: int  # in a chunk
     warps: int = 4
     programs: int = 2  # for each multiprocessor
-    ahead: int = 1
-    stages: int = 4
 
     @classmethod
     def of(cls, group: int, head_dim: int, itemsize: int) -> "Tiling":

@@ -104,6 +104,7 @@ def segments(n: int, k: int, target: Target) -> int:
 
 
 def choose_tile(m: int, n: int, k: int, count: int, itemsize: int, target: Target) -> Tile:
+    hopper = target.capability == 90  # its tensor cores read tiles from shared memory, which spares registers
     if itemsize == 4:
         return Tile(16 if m <= 16 else 64, 64, 32, 4, 2, split=m <= 128)
     if m <= 64:
@@ -111,11 +112,11 @@ def choose_tile(m: int, n: int, k: int, count: int, itemsize: int, target: Targe
     elif m <= 512 or count > 1:
         tile = Tile(128, 128, 64, 8, 6, split=m <= 256)
     else:
-        tile = Tile(256 if target.capability == 90 else 128, 128, 64, 8, 3)
+        tile = Tile(256 if hopper else 128, 128, 64, 8, 3)
     # A program takes its full share of shared memory, or those that start early would crowd onto few multiprocessors.
     programs = triton.cdiv(m, tile.m) * triton.cdiv(n, tile.n) * (count if tile.split else 1)
     sharing = triton.cdiv(programs, target.multiprocessors)
-    sharing = (sharing if sharing <= 5 else 3) if m <= 64 else min(sharing, 2 if m <= 128 else 1)
+    sharing = (sharing if sharing <= 5 else 3) if m <= 64 else min(sharing, 2 if m <= 128 and hopper else 1)
     if sharing > 3:
         tile = replace(tile, k=64)
     stages = (target.shared_bytes // sharing - 1024) // ((tile.m + tile.n) * tile.k * itemsize)

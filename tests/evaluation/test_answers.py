@@ -28,6 +28,21 @@ OPTIONS = ("B cells", "T cells", "12", "platelets")
         ("That makes $2 \\times 6 = 12$ for each $x$.", "12"),
         ("The area is 25 cm^2.", "25"),
         ("The answer is Paris.", "Paris"),
+        ("**Final Answer:**\n\nShe makes **$18** a day from 9 eggs.", "$18"),
+        ("She has **9** eggs.\nThey bring in 18 dollars.", "18"),
+        ("**Answer:**\n1. She has 16 eggs.\n2. She sells 9, for $18.", "$18"),
+        ("Answer: 16 - 7 = 9 eggs are left.\nSo she makes $18.", "$18"),
+        ("Answer: 18\nShe sells 16 - 7 = 9 eggs.", "18"),
+        ("The answer to the question is 7, as step 2 shows.", "7"),
+        ("<answer>7</answer> after 2 steps", "7"),
+        ("The firm made $18 million.", "$18 million"),
+        (r"So the length is 2\sqrt{3}.", r"2\sqrt{3}"),
+        ("So the length is 2√3 units.", r"2\sqrt{3}"),
+        ("The area is 2π.", "2π"),
+        ("There are 2^10 ways.", "2^10"),
+        ("So it falls at 9.8 m s^{-2}.", "9.8"),
+        ("So it falls at 9.8 m s^-2.", "9.8"),
+        ("The film is 4.2 \u00d7 10⁻⁶ m thick.", "4.2 \u00d7 10^{-6}"),
         ("p - q", "p - q"),
         ("I cannot tell.", None),
         ("<think>it is 3", None),
@@ -57,6 +72,14 @@ def test_final_answer(response, answer):
         ("(A) no\n(B) no\n(C) no\n(D) no", None),
         ("Option A is wrong. So is option B. That leaves (D).", "D"),
         ("A cell is small.", None),
+        ("Option A is wrong.\nOption B is correct.\nOption D is incorrect.", "B"),
+        ("B. T cells\n\nIt cannot be option D.", None),
+        ("The answer is A, B and C.", None),
+        (r"There are \boxed{3 \cdot 4}, so the answer is C.", "C"),
+        (r"Perhaps the answer is C. No: \boxed{13}", None),
+        (r"\boxed{\text{Answer: B}}", "B"),
+        ('{"answer": "B"}', "B"),
+        ("<answer>B</answer>", "B"),
     ],
 )
 def test_chosen_option(response, letter):
@@ -84,6 +107,16 @@ def test_a_model_that_loops_does_not_hang_extraction(loop):
         ("-5", "5", False),
         ("0", "2e-9", False),
         ("2", "2x", False),
+        ("2", "2xy", False),
+        ("2xy", "2xz", False),
+        ("2xy", "2yx", True),
+        ("18", "18kg", True),
+        ("3", "3rd", True),
+        ("18000000", "18 \\text{ million}", True),
+        ("18", "$18 million", True),
+        ("2 million", "2 billion", False),
+        ("4.2e-6", "4.2 x 10^(-6)", True),
+        ("4.2e-6", "4.2 \u00d7 10⁻⁶", True),
         ("2", "2\\pi", False),
         ("2e-9", "\\frac{1}{500000000}", True),
         ("8e-9", "\\frac{1}{500000000}", False),
@@ -110,6 +143,12 @@ def test_equivalent_answers_vote_together():
     assert vote([r"\boxed{2}", r"\boxed{\frac12}", r"\boxed{0.5}"]).result().winner == 1
     assert vote(["Answer: A", "Answer: D", r"\boxed{\text{platelets}}"], OPTIONS).result().winner == 1
     assert vote(["No idea.", "Nor have I."]).result().count == 0
+
+
+def test_a_cut_off_response_votes_only_with_an_answer_that_it_stated():
+    responses = ["First take the 16", "She has 16", r"It is \boxed{7}. It is", "That makes 18.", "So 7."]
+    result = vote(responses, cut_off=[True, True, True, False, False]).result()
+    assert (result.winner, result.count, result.answers) == (2, 2, [None, None, "7", "18", "7"])
 
 
 def test_an_unguarded_script_runs_once_and_exits(tmp_path):

@@ -12,7 +12,7 @@ import sys
 from contextlib import suppress
 from functools import lru_cache
 
-from latentfuse.answers.numerals import close, number, wording
+from latentfuse.answers.numerals import close, number, scale, wording
 
 CPU_SECONDS = 2.5  # for one comparison; processor time, so that a busy machine gives the same verdicts
 
@@ -26,9 +26,9 @@ def equivalent(gold: str, answer: str, tolerance: float = 0.0) -> bool | None:
     expected, given = number(gold, any_unit=tolerance > 0), number(answer, any_unit=tolerance > 0)
     if expected is None or given is None:
         return _by_algebra(gold, answer, tolerance)
-    # 35% is right for both 35 and 0.35.
-    scaled = expected / (100 if "%" in gold else 1), given / (100 if "%" in answer else 1)
-    return close(expected, given, tolerance) or close(*scaled, tolerance)
+    # 35% is right for both 35 and 0.35, and 2 million for both 2 and 2,000,000.
+    scaled = close(expected.scaleb(scale(gold)), given.scaleb(scale(answer)), tolerance)
+    return scaled or (not (scale(gold) and scale(answer)) and close(expected, given, tolerance))
 
 
 class _Child:

@@ -6,29 +6,37 @@ import re
 from collections.abc import Sequence
 from string import ascii_uppercase
 
-from latentfuse.answers.numerals import CURRENCY, DIGITS, POWER, number, tidy, unstyled, wording
+from latentfuse.answers.numerals import CURRENCY, DIGITS, POWER, SCALES, number, tidy, unstyled, wording
 
 _BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*\{)|\\.|[{}]")
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[()]|\\quad|\\text|[{}]|and|or|[a-z] ?=){0,24}")
 _MARKER = re.compile(
-    r"\b(?:answer|(?:correct|right|best) (?:option|choice))[* ]{0,3}(?:(?:is|would be)\b:?|:)|^#### (?=[-$]*\d\S*$)",
+    r"\b(?:answer(?: to th(?:e|is) (?:question|problem))?|(?:correct|right|best) (?:option|choice))[*\" ]{0,3}"
+    r"(?:(?:is|would be)\b:?|:)|<answer>|^#### (?=[-$]*\d\S*$)",
     re.IGNORECASE | re.MULTILINE,
 )
 # A closing dollar sign follows no space and precedes no digit: "$5 and $10" is money.
 _DOLLARS = r"(?<!\\)\$(?! )([^$\n]{1,400})(?<![ \\])\$(?!\d)"
 _MATH = r"\$\$([^$]{1,400})\$\$|\\\[((?s:.){1,400}?)\\\]|\\\((.{1,400}?)\\\)|" + _DOLLARS
-_SIZE = rf"\\d?frac\{{\d+\}}\{{\d+\}}|(?<![\w.^])(?:{DIGITS})(?:{POWER}|/\d+)?"
-_NUMERAL = rf"(?:(?<![\w)])-)?(?:{CURRENCY})?(?:{_SIZE})(?: ?\\?%)?"
+_ROOT = r"\\sqrt\{\d+\}"
+_DECIMAL = rf"(?<![\w.^])(?<!\^[-{{])(?<!\^\{{-)(?:{DIGITS})"  # not a unit's exponent, as in s^{-2}
+_FACTOR = rf" ?(?:{_ROOT}|π|\\pi\b)"
+_SIZE = rf"\\d?frac\{{\d+\}}\{{\d+\}}|(?:{_DECIMAL}(?:{POWER}|\^\d+|\^\{{-?\d+\}}|{_FACTOR})?|{_ROOT})(?:/\d+)?"
+_NUMERAL = rf"(?:(?<![\w)])-)?(?:{CURRENCY})?(?:{_SIZE})(?: ?\\?%| (?:{'|'.join(SCALES)}))?"
 _VALUE = re.compile(rf"(?=[-.\d\\]|{CURRENCY})(?:{_MATH}|({_NUMERAL}))")  # the lookahead skips words quickly
+_BOLD = re.compile(rf"\*\*({_NUMERAL})(?: [^\W\d]+){{0,3}}\.?\*\*")
+_WORKING = re.compile(r"1[.)] +[*A-Z].*\n\s*2[.)] |[$\d][^\n=]*=.*\n")
 _COMMAND = re.compile(r"\\(?:text\w*|mathrm|mbox|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+|sqrt|sin|cos|tan|log")
 _PROSE = re.compile(r"[^\W\d]{3}|\b(?:an|as|at|be|by|he|if|in|is|it|no|of|on|so|to|we)\b", re.IGNORECASE)
 # "A magnet" and "I think" are no options; "A because" is.
 _LETTER = re.compile(
-    r"[\s*$({\[\\]*(?:(?i:option|choice|letter)\s+[*(]*)?"
+    r"[\s*$({\[\\\"]*(?:(?i:option|choice|letter|answer:)\s+[*(]*)?"
     r"(?:([a-z])(?=[*$)}\]\\.\s]*$|\))|(?![AI] (?!is|because|since|as )[a-z])([A-Z])(?![\w'-]))"
 )
-_SECOND_LETTER = re.compile(r"[)*\s]*(?:,|/|or|and)[(*\s]*[A-Z](?![\w']| [a-z])")
+_SECOND_LETTER = re.compile(r"[)*\s]*(?:,|/|or|and)[(*\s]*[A-Z](?![\w']| (?!and |or )[a-z])")
 _MENTION = re.compile(r"(?<!\w)\(([A-Z])\)|\*\*([A-Z])(?:\*\*|[.):])|\b(?i:option|choice) ([A-Z])\b|\bis:? ([A-Z])[.)]")
+_APPROVED = re.compile(r"\b([A-Z])[)*]* is (?:the )?(?:correct|right|best)\b")
+_REJECTION = re.compile(r"\b(?:not|cannot|incorrect|wrong)\b|n't")
 _LISTED = re.compile(r"^([A-Z])(?:[.):]|$)", re.MULTILINE)
 
 
@@ -83,7 +91,9 @@ def _statements(text: str) -> list[tuple[str, bool]]:
     """The sentence after each "the answer is", last first, and whether the response ends with it."""
     found = []
     for marker in _MARKER.finditer(text):
-        rest = text[marker.end() : marker.end() + 500].lstrip(" *:\n")
+        rest = text[marker.end() : marker.end() + 500].partition("</answer>")[0].lstrip(" *:\n")
+        if marker.start() < 5 and marker[0].endswith(":") and _WORKING.match(rest):
+            continue  # "Answer:" as the heading of the whole solution
         display = re.match(_MATH, rest)
         sentence, *more = (
             [display[0], ""] if display and "\n" in display[0] else re.split(r"\n|\.\**\s", rest, maxsplit=1)
@@ -122,13 +132,18 @@ def _result(formula: str) -> str:
 
 
 def _last_value(text: str) -> str | None:
+    """The last value, unless the last line has exactly one in bold."""
+    if len(bold := _BOLD.findall(text[-2000:].rpartition("\n")[2])) == 1:
+        return bold[0]
     values = map(_value, reversed(list(_VALUE.finditer(text[-2000:]))))
     return next((value for value in values if re.search(r"\d|\\pi|\\infty", value)), None)
 
 
 def _chosen(text: str, choices: Sequence[str], cut_off: bool) -> str | None:
     if box := boxed(text):
-        return _option(box, choices)
+        if letter := _option(box, choices):
+            return letter
+        text, cut_off = text[text.rfind(box) :], True  # it holds a value, so only an option stated after it counts
     for sentence, _ in _statements(text):
         if letter := _option(sentence, choices):
             return letter
@@ -137,7 +152,8 @@ def _chosen(text: str, choices: Sequence[str], cut_off: bool) -> str | None:
     letters = set(ascii_uppercase[: len(choices)])
     last_sentence = re.split(r"\n|\.\s", text)[-1]
     # A response that goes through the options has chosen none, unless it ends on one.
-    for found in (_MENTION.findall(text) + _LISTED.findall(text), _MENTION.findall(last_sentence.lstrip("-*( "))):
+    ending = [] if _REJECTION.search(last_sentence) else _MENTION.findall(last_sentence.lstrip("-*( "))
+    for found in (_MENTION.findall(text) + _LISTED.findall(text), ending, _APPROVED.findall(text)):
         if len(named := {"".join(groups) for groups in found} & letters) == 1:
             return named.pop()
     return _option(text, choices) if len(text) <= 3 else _by_text(text, choices)

@@ -8,18 +8,24 @@ from decimal import Decimal
 DIGITS = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 POWER = r"[eE][-+]?\d{1,4}|\s*(?:\\times|\\cdot|[x*\u00d7])\s*10\s*\^\s*(?:\{\s*[-+]?\d{1,4}\s*\}|[-+]?\d{1,4})"
 CURRENCY = r"\\?[$€£¥₹]"
+SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 
 _NUMBER = re.compile(rf"(?P<sign>[-+]?)\s*(?P<digits>{DIGITS})(?P<power>{POWER})?\.?\s*(?P<rest>.*)", re.DOTALL)
 _WORDS = r"(?!pi\b)[^\W\d]{2,}(?:[ /][^\W\d]+)*"
+# The letters of `2xy` are factors. math-verify knows the short units that are written so, as in `2kg`.
+_FACTORS = re.compile(r"\d(?!st|nd|rd|th)[^\W\d]{2,3}$")
 _UNIT = re.compile(rf"(?:\\?%|°|\^\{{?\\circ\}}?)?\s*(?:{_WORDS}|\\(?:text|mbox)\s*\{{[^{{}}\d]*\}}(?:\^\d)?)?")
 _ANY_UNIT = re.compile(r"(?!pi\b)[^\W\d]|°|\^\s*\{?\\circ|\\(?:text|mathrm|mbox|rm|mu|Omega|AA|%)")
 _STYLE = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:rm|bf|it)|mbox)\s*\{([^{}]*)\}")
 _PLAIN_FORMS = {0x2212: "-"} | {0xFEE0 + code: chr(code) for code in range(0x21, 0x7F)}  # and full-width ASCII
+_SUPERSCRIPTS = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
 
 
 def tidy(text: str) -> str:
-    """The same text with one kind of minus sign, thousands separator and space."""
+    """The same text with one kind of minus sign, exponent, root, thousands separator and space."""
     text = re.sub(r"\{,\}|,\\!\s*", ",", text.translate(_PLAIN_FORMS))
+    text = re.sub(r"(?<=\d)⁻?[⁰¹²³⁴-⁹]+", lambda power: f"^{{{power[0].translate(_SUPERSCRIPTS)}}}", text)
+    text = re.sub(r"√(\d+)", r"\\sqrt{\1}", re.sub(r"\^\((-?\d+)\)", r"^{\1}", text))
     text = re.sub(r"(?<!\\)\\[,;: ]|[~\u00a0\u2009\u202f]", " ", text)
     return re.sub(r"(?<=\d) (?=\d{3}(?!\d))", ",", text).strip()
 
@@ -30,7 +36,11 @@ def unstyled(text: str) -> str:
 
 def wording(text: str) -> str:
     """What is left to compare of an answer in words: no styling, full stop or letter case."""
-    words = " ".join(unstyled(text).replace("$", "").split()).strip("*\"' ").removesuffix(".")
+    words = (
+        " ".join(re.sub(r"\\[dt]frac", r"\\frac", unstyled(text)).replace("$", "").split())
+        .strip("*\"' ")
+        .removesuffix(".")
+    )
     if re.fullmatch(r"\([A-Za-z]\)", words):
         return words[1]
     return words.casefold() if re.fullmatch(r"[^\W\d]{2}[\w ,.'-]*", words) else words
@@ -40,10 +50,17 @@ def number(text: str, any_unit: bool = False) -> Decimal | None:
     """The value of a number with its currency or unit. `any_unit` reads `5 m` as metres, not as a product."""
     text = re.sub(CURRENCY, "", tidy(text)).strip()
     match = _NUMBER.fullmatch(text) or _NUMBER.fullmatch(unstyled(text).strip())
+    if not any_unit and _FACTORS.search(text):
+        return None
     if not match or not (_UNIT.fullmatch(match["rest"]) or (any_unit and _ANY_UNIT.match(match["rest"]))):
         return None
     exponent = re.findall(r"[-+]?\d+", match["power"] or "0")[-1]
     return Decimal(f"{match['sign']}{match['digits'].replace(',', '')}e{exponent}")
+
+
+def scale(text: str) -> int:
+    """The power of ten that a number's `%` or `million` stands for."""
+    return -2 if "%" in text else sum(power for word, power in SCALES.items() if word in text.lower())
 
 
 def close(gold: Decimal, answer: Decimal, tolerance: float) -> bool:

@@ -18,8 +18,8 @@ class Vote:
     count: int  # that group's size: 0 if no response has an answer
 
 
-def vote(responses: Sequence[str], choices: Sequence[str] = ()) -> Future[Vote]:
-    """Counts on another thread, so that slow algebra never holds up the engine."""
+def vote(responses: Sequence[str], choices: Sequence[str] = (), cut_off: Sequence[bool] = ()) -> Future[Vote]:
+    """Counts on another thread, so that slow algebra never holds up the engine. `cut_off` is a flag a response."""
     if not responses:
         raise ValueError("a vote needs at least one response")
     future: Future[Vote] = Future()
@@ -27,7 +27,8 @@ def vote(responses: Sequence[str], choices: Sequence[str] = ()) -> Future[Vote]:
 
     def count() -> None:
         try:
-            future.set_result(_tally([final_answer(response, choices) for response in responses], bool(choices)))
+            pairs = zip(responses, cut_off or [False] * len(responses), strict=True)
+            future.set_result(_tally([final_answer(text, choices, cut_off=cut) for text, cut in pairs], bool(choices)))
         except Exception as error:
             future.set_exception(error)
 

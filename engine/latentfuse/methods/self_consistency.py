@@ -33,5 +33,6 @@ class SelfConsistency(Settings):
             )
             for sample in range(self.samples)
         )
-        result = await model.wait(vote([output.text for output in outputs], question.choices))
+        cut_off = [output.finish_reason == "length" for output in outputs]
+        result = await model.wait(vote([output.text for output in outputs], question.choices, cut_off))
         return Solution(outputs[result.winner], {"answers": result.answers, "votes": result.count})

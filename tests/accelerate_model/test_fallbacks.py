@@ -44,6 +44,9 @@ CALLS = {
     "beam search": lambda it: it.generate(ids(8), num_beams=3, max_new_tokens=4),
     "assisted generation": lambda it: it.generate(ids(8), prompt_lookup_num_tokens=2, max_new_tokens=4),
     "tokenizer": lambda it: it.generate(ids(8), stop_strings=["a"], tokenizer=tiny.tokenizer(), max_new_tokens=1),
+    "use_cache=False": lambda it: it.generate(
+        ids(8), max_new_tokens=3, use_cache=False, output_hidden_states=True, return_dict_in_generate=True
+    ),
     "autocast": under_autocast,
     "not finite": with_nan,
     "torch.func": lambda it: torch.func.grad(lambda x: it(inputs_embeds=x).logits.sum())(embeddings(it, 8)),

@@ -115,6 +115,20 @@ def test_every_row_and_parameter_gets_transformers_gradient(family):
     assert_agree(twins(family), script)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_gradient_can_be_taken_and_changed_at_any_hidden_state(family):
+    def script(model):
+        x = embeddings(model, 9).requires_grad_()
+        output = model(inputs_embeds=x, output_hidden_states=True)
+        loss = output.logits[0, -1, 5] + output.hidden_states[1].square().mean()
+        found = torch.autograd.grad(loss, output.hidden_states, retain_graph=True)
+        output.hidden_states[1].register_hook(lambda gradient: -gradient)
+        loss.backward()
+        return found, x.grad
+
+    assert_agree(twins(family), script)
+
+
 def test_a_loop_that_calls_backward_goes_to_transformers_until_it_stops():
     def script(model):
         x = embeddings(model.requires_grad_(False), 10).requires_grad_()

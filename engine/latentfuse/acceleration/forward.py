@@ -108,7 +108,7 @@ def forward(
         learning = {name: parameter for name, parameter in session.parameters.items() if parameter.requires_grad}
         again = partial(_original, session.decoder, call.hidden_states, call.use_cache, list(learning), in_backward)
         # A copy, as scripts edit their embeddings in place after the call.
-        tensors = list(_Recomputed.apply(tensors, again, embeddings.clone(), *learning.values()))
+        tensors = _Graph(again, [embeddings.clone(), *learning.values()]).attach(tensors, count, list(learning))
     output = output_type(
         tensors[count - 1],
         session.cache(tensors[count:]) if call.use_cache else None,
@@ -141,31 +141,65 @@ def cache_name() -> str:
     return next(name for name in CACHE_NAMES if name in BaseModelOutputWithPast.__dataclass_fields__)
 
 
-class _Recomputed(torch.autograd.Function):
+class _Graph:
     """Most outputs that carry a gradient are never differentiated, so the graph is built only if `backward` comes."""
 
+    def __init__(self, again: Any, inputs: list[Tensor]) -> None:
+        self._again, self.inputs = again, inputs
+        self.built: list[Tensor] = []  # the inputs, and then the outputs
+
+    def build(self) -> list[Tensor]:
+        if not self.built:
+            with torch.enable_grad():
+                # Through views, so that hooks on the inputs fire once, in the caller's pass.
+                inputs = [tensor.view_as(tensor) for tensor in self.inputs]
+                self.built = [*inputs, *self._again(*inputs)]
+        return self.built
+
+    def attach(self, outputs: list[Tensor], states: int, names: list[str]) -> list[Tensor]:
+        """A stage a hidden state, each fed by the one before, so that a gradient can be taken at any of them."""
+        first, tensors = len(self.inputs), [*self.inputs, *outputs]
+        caches = (len(outputs) - states) // states
+        owners = [min(int(name.split(".")[1]) if name.startswith("layers.") else states, states - 1) for name in names]
+        for stage in range(states):
+            sources = [first + stage - 1 if stage else 0, *(i for i, it in enumerate(owners, 1) if it == stage)]
+            results = [first + stage, *range(start := first + states + stage * caches, start + caches)]
+            attached = _Stage.apply(
+                self, sources, results, [tensors[i] for i in results], *(tensors[i] for i in sources)
+            )
+            for i, tensor in zip(results, attached, strict=True):
+                tensors[i] = tensor
+        return tensors[first:]
+
+
+class _Stage(torch.autograd.Function):
+    """The part of a _Graph between two sets of its tensors, given by their places in `built`."""
+
     @staticmethod
-    def forward(ctx: Any, outputs: list[Tensor], again: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.again = again
-        ctx.save_for_backward(*inputs)
+    def forward(
+        ctx: Any, graph: _Graph, sources: list[int], results: list[int], outputs: list[Tensor], *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.graph, ctx.sources, ctx.results = graph, sources, results
+        ctx.save_for_backward(graph.inputs[0], *inputs[1:])
         ctx.set_materialize_grads(False)
         return tuple(output.detach() for output in outputs)  # not views, which could not be edited in place
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        with torch.enable_grad():
-            # Through views, so that hooks on the inputs fire once, in the caller's pass.
-            inputs = [tensor.view_as(tensor) for tensor in ctx.saved_tensors]
-            outputs = ctx.again(*inputs)
-        used = [i for i, gradient in enumerate(gradients) if gradient is not None and outputs[i].requires_grad]
-        wanted = [tensor for tensor in inputs if tensor.requires_grad]
+        _ = ctx.saved_tensors  # raises, as autograd does, if a weight has been updated since the call
+        built, needed = ctx.graph.build(), ctx.needs_input_grad[4:]
+        pairs = zip(ctx.results, gradients, strict=True)
+        used = {i: gradient for i, gradient in pairs if gradient is not None and built[i].requires_grad}
         found = iter(
             torch.autograd.grad(
-                [outputs[i] for i in used],
-                wanted,
-                [gradients[i] for i in used],
+                [built[i] for i in used],
+                [built[i] for i, need in zip(ctx.sources, needed, strict=True) if need],
+                list(used.values()),
                 allow_unused=True,
+                retain_graph=True,
                 create_graph=torch.is_grad_enabled(),
             )
         )
-        return None, None, *(next(found) if tensor.requires_grad else None for tensor in inputs)
+        if ctx.sources[0] == 0:  # the last stage of a backward pass
+            ctx.graph.built = []
+        return None, None, None, None, *(next(found) if need else None for need in needed)

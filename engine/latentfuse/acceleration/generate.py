@@ -75,6 +75,8 @@ class Generation:
         self._every_layer = bool(config.return_dict_in_generate and config.output_hidden_states)
         if self._every_layer and any(self._padding):
             raise Unsupported("hidden states were asked for at padded positions")
+        if self._every_layer and not config.use_cache:
+            raise Unsupported("hidden states were asked for with use_cache=False, which repeats them at every step")
         if criteria.max_length is None:
             raise Unsupported("generation has no length limit")
         self._most = max(criteria.max_length - input_ids.shape[1], 1)

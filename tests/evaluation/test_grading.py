@@ -126,3 +126,19 @@ def test_the_shortcut_for_plain_numbers_agrees_with_algebra():
 def test_the_bundled_answers():
     worked = [14 + 23 - 9, 6 * 12 - 50, 60 * 3, 4 * 2 + 3 * 5, 48 / 6 - 3, 2 * (9 + 4), 80 * 0.75, 7 * 4 + 2 * 7 * 2]
     assert [float(problem.gold) for problem in load_questions()] == worked
+
+
+@pytest.mark.parametrize("gold", ["Two and two.\n#### 4\nThe answer is: 4", "Add 2 and 2. The answer is 4."])
+def test_a_worked_solution_gives_its_stated_answer(load, gold):
+    assert load(question="?", answer=gold).gold == "4"
+
+
+def test_a_worked_solution_with_no_stated_answer_is_refused(load):
+    with pytest.raises(ValueError, match=r"line 1: the answer .* is prose"):
+        load(question="?", solution="She starts with two apples and is given two more, so she then has 4. " * 2)
+
+
+@pytest.mark.parametrize("gold", ["B", "b", "(B)"])
+def test_any_spelling_of_a_letter_finds_the_options_in_a_question(load, gold):
+    problem = load(question="Which rusts?\n(A) wood\n(B) iron", answer=gold)
+    assert (problem.gold, problem.choices) == ("B", ("wood", "iron"))

@@ -13,7 +13,7 @@ from itertools import takewhile
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
-from latentfuse.answers.extraction import boxed
+from latentfuse.answers.extraction import boxed, final_answer
 from latentfuse.answers.numerals import number
 from latentfuse.evaluation.settings import DataSettings, InputError, suggestion
 from latentfuse.evaluation.tables import TWICE, Table, column_name
@@ -37,6 +37,7 @@ _OPTION_COLUMNS = [
     )
     for prefix in prefixes
 ]
+_MOST_WORDS = 20  # in a gold answer
 _MISSING = ("nan", "n/a", "na", "null", "-", "?")
 _POWER_OF_TEN = re.compile(r"(?:\\times\s*)?(\\mathrm\{\s*)?10\s*\^\s*(?:\{\s*([-+]?\d+)\s*\}|(\d+))(?(1)\s*\})")
 
@@ -146,7 +147,7 @@ def _problem(row: dict[str, Any], columns: _Columns, settings: DataSettings, del
         if columns.gold == "answer_number":
             text, gold = _in_plain_unit(text, gold, cell("unit"))
             tolerance = SCIBENCH_TOLERANCE
-        elif len(gold) == 1 and gold in ascii_uppercase:
+        elif re.fullmatch(r"[A-Za-z]|\([A-Za-z]\)", gold):
             text, choices = _inline_options(text)
     tolerance = tolerance if settings.tolerance is None else settings.tolerance
     return Problem(cell(columns.id), text, gold or None, choices, tolerance)
@@ -177,7 +178,13 @@ def _options(row: dict[str, Any], columns: list[str]) -> tuple[str, ...]:
 
 def _open_gold(gold: str, decimal: str | None, delimiter: str | None) -> str:
     """The answer in a worked solution, with a decimal point."""
-    gold = boxed(gold) or gold.rpartition("####")[2].strip()
+    marked = gold.rpartition("####")[2].strip().partition("\n")[0].strip() if "####" in gold else None
+    gold = boxed(gold) or marked or final_answer(gold, cut_off=True) or gold
+    if len(re.findall(r"(?<!\S)[^\W\d]{2,}", gold)) > _MOST_WORDS:
+        raise InputError(
+            f"the answer {gold!r:.60} is prose, which no response would equal; "
+            "put its result in \\boxed{}, name another column with --gold-column, or remove the column"
+        )
     if not re.fullmatch(r"[-+]?\d[\d.\s]*(,\d+)?", gold) or decimal == "point":
         return gold
     if decimal == "comma":

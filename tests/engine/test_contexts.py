@@ -140,6 +140,7 @@ def test_a_bad_prompt_is_named_and_its_neighbours_are_unharmed(engine, reference
         (lambda engine: engine.embed([272]), "272"),
         (lambda engine: engine.prefill([5], after=tiny.engine().prefill([5])), "another Engine"),
         (lambda engine: Engine(tiny.model(), kv_tokens=9).generate(["text"]), "needs a tokenizer"),
+        (lambda engine: Engine("./no-such-folder"), "'./no-such-folder' is not a folder"),
         (lambda engine: Engine(tiny.model(), dtype="int8"), "int8"),
         (lambda engine: Engine(tiny.model(), device="gpu"), "'gpu'"),
     ],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -31,6 +32,8 @@ class Chat:
 
     @classmethod
     def load(cls, model: str, required: bool = True) -> Chat:
+        if required:
+            require_folder_or_hub_id(model)
         if not required and not _has_tokenizer(model):
             return cls(None)
         return cls(AutoTokenizer.from_pretrained(model, trust_remote_code=False))
@@ -138,6 +141,12 @@ class Chat:
                 raise
             system, user, *rest = messages  # the template has no system role
             return self._template([{**user, "content": f"{system['content']}\n\n{user['content']}"}, *rest], thinking)
+
+
+def require_folder_or_hub_id(model: str) -> None:
+    """The hub's own error for a mistyped path speaks only of repository names."""
+    if not os.path.isdir(model) and (os.path.isfile(model) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model)):
+        raise ValueError(f"model {model!r} is not a folder, nor a hub id such as HuggingFaceTB/SmolLM2-360M-Instruct")
 
 
 def _has_tokenizer(model: str) -> bool:

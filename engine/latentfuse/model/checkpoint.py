@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from latentfuse.model.chat import Chat
+from latentfuse.model.chat import Chat, require_folder_or_hub_id
 from latentfuse.model.decoder import Decoder
 from latentfuse.model.spec import read_spec
 from latentfuse.model.weights import take_weights
@@ -84,6 +84,8 @@ def load_checkpoint(
     if live and not (isinstance(source, torch.nn.Module) and hasattr(source, "config")):
         raise TypeError(f"model must be a hub id, a folder or a transformers model, not {type(source).__name__}")
     name = source.name_or_path if live else os.path.expanduser(source)
+    if not live:
+        require_folder_or_hub_id(name)
     place = choose_device(source.device if live and device == "auto" else device)
     chosen = None if dtype == "auto" else _dtype(dtype)
     config = source.config if live else AutoConfig.from_pretrained(name, trust_remote_code=False)

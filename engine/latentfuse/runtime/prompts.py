@@ -44,7 +44,7 @@ class PromptReader:
 
     def require_room(self, prompt: int, extra: int = 0, what: str = "") -> None:
         need = f"a prompt of {prompt:,} positions" + (f" plus {what} ({extra:,})" if extra else "")
-        shorten = f"shorten the prompt{f' or lower {what}' if extra else ''}"
+        shorten = "shorten the prompt" + (" or lower max_new_tokens" if what == "max_new_tokens" else "")
         if prompt + extra > self._spec.context_length:
             raise ValueError(f"{need} exceeds the model's context length of {self._spec.context_length:,}; {shorten}")
         if prompt + extra > self._cache.size:

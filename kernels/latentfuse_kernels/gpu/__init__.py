@@ -69,7 +69,7 @@ class GpuOps(Ops):
             with torch.cuda.stream(self._stream):
                 step()  # compiles, and lets cuBLAS allocate; running a step twice changes nothing
                 # Not torch.cuda.graph, which also collects garbage and empties the allocator's cache.
-                graph.capture_begin(other and other.pool(), capture_error_mode="thread_local")
+                graph.capture_begin(other.pool() if other else None, capture_error_mode="thread_local")
                 try:
                     result = step()
                 finally:

@@ -18,6 +18,7 @@ from latentfuse.methods.latentevolve import LatentEvolve
 from latentfuse.methods.latentevolve.memory import Memory, stack
 from latentfuse.methods.latentevolve.store import Episode
 from latentfuse.methods.latentevolve.weaver import Weaver
+from latentfuse.model.chat import require_folder_or_hub_id
 from latentfuse.question import random_key
 
 HOLD_OUT_EVERY = 5  # by episode number, so that no night ever trains on what a later one holds out
@@ -29,6 +30,7 @@ OUTPUT_STEP = 0.5  # roughly, the share of a typical shift by which one step can
 def require_weaver(name: str, device: torch.device, pool: int) -> None:
     """Raise unless `name` is a causal LM that can run beside the KV pool, and train in the pool's bytes too."""
     try:
+        require_folder_or_hub_id(name)
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         with torch.device("meta"):
             size = 4 * AutoModelForCausalLM.from_config(config).base_model.num_parameters()

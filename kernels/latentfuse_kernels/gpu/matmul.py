@@ -171,5 +171,5 @@ def load_sum(pointers: tl.tensor, mask: tl.tensor, stride: tl.tensor, parts: tl.
     """Finishes a `partial` product. `parts` is no constant, so that one build, with one rounding, serves every step."""
     total = tl.load(pointers, mask, 0.0)
     for part in tl.static_range(1, MAX_SEGMENTS):
-        total += tl.load(pointers + tl.minimum(part, parts - 1) * stride, mask & (part < parts), 0.0)
+        total += tl.load(pointers + tl.minimum(part, parts - 1) * stride, tl.where(part < parts, mask, False), 0.0)
     return total

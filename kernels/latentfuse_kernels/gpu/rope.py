@@ -70,9 +70,10 @@ def _rope_write(
     to_q = q_ptr + (row * HEADS + head) * D + d
     tl.store(to_q, low, inside & (head < HEADS))
     tl.store(to_q + HALF, high, inside & (head < HEADS))
+    cached = tl.where(slot >= 0, inside & (head >= HEADS), False)
     to_cache = cache_ptr + ((head - HEADS).to(tl.int64) * pool + slot) * D + d
-    tl.store(to_cache, low, inside & (head >= HEADS) & (slot >= 0))
-    tl.store(to_cache + HALF, high, inside & (head >= HEADS) & (slot >= 0))
+    tl.store(to_cache, low, cached)
+    tl.store(to_cache + HALF, high, cached)
 
 
 @triton.jit

@@ -45,9 +45,14 @@ class Batch:
     def output_room(self) -> int:
         return min(self.room, self.max_outputs - len(self.outputs))
 
-    def add(self, inputs: Inputs, table: Ints, outputs: int = 0) -> None:
-        """Add the last rows of the sequence whose slots are `table`. The last `outputs` of them get logits."""
+    def add(self, inputs: Inputs, table: Ints, outputs: int = 0, shared: int | None = None) -> None:
+        """Add the last rows of the sequence whose slots are `table`. The last `outputs` of them get logits.
+
+        `shared` is how many leading slots it has in common with the previous row, where the caller knows.
+        """
         count, end = len(inputs), len(table)
+        if shared is None:
+            shared = _common_prefix(self.tables[-1], table[: end - count]) if self.tables else 0
         if isinstance(inputs, Tensor):
             self.tokens += range(-1 - self._vector_count, -1 - self._vector_count - count, -1)
             self.vectors.append(inputs)
@@ -56,7 +61,7 @@ class Batch:
             self.tokens += inputs
         self.positions += range(end - count, end)
         self.starts += [self._table_size] * count
-        self.shared.append(_common_prefix(self.tables[-1], table[: end - count]) if self.tables else 0)
+        self.shared.append(shared)
         self.shared += range(end - count + 1, end)
         self.outputs += range(len(self.tokens) - outputs, len(self.tokens))
         self.tables.append(table)

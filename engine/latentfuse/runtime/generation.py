@@ -165,8 +165,9 @@ class Generate(Request[Output]):
         batch.outputs.append(ticket.first_row)
         trunk = self._table[: len(self.context) + self._computed]
         for first, last in tree.branches():
-            path = np.array([slots[node] for node in tree.path(last)], np.int32)
-            batch.add(tree.tokens[first : last + 1], np.concatenate([trunk, path]), outputs=last + 1 - first)
+            path, tokens = np.array([slots[node] for node in tree.path(last)], np.int32), tree.tokens[first : last + 1]
+            # In depth-first order, the previous row has all of this branch's ancestors.
+            batch.add(tokens, np.concatenate([trunk, path]), len(tokens), shared=len(trunk) + tree.depths[first] - 1)
         if self.decoding.sampling.temperature > 0:
             drawn = len(self.token_ids) + len(self._tickets)
             for output, depth in enumerate([0, *tree.depths], ticket.first_output):

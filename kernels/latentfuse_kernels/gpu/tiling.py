@@ -15,6 +15,7 @@ from latentfuse_kernels.arguments import Ints, Plan
 
 MAX_PARTIALS = 1 << 14  # a longer step goes through the scratch memory in slabs of rows
 FLASH_ROWS = 256
+_NO_KEYS = (0, 0, 0)  # a row of padding, or one that FlashAttention takes
 
 
 @dataclass(frozen=True)
@@ -31,34 +32,45 @@ class Tiling:
 
 
 def plan(positions: Ints, starts: Ints, shared: Ints, rows_an_item: int, chunk: int, flash: bool) -> Plan:
-    chunks = (positions + chunk) // chunk  # 0 for padding
+    """In plain Python: a GPU waits for this in a step with drafts, and numpy is slower on so few rows."""
+    rows = list(zip((positions + 1).tolist(), starts.tolist(), shared.tolist(), strict=True))
     long_runs = []
     if flash:
-        edges = [0, *(np.flatnonzero((np.diff(starts) != 0) | (np.diff(positions) != 1)) + 1).tolist(), len(starts)]
+        edges = [0, *(np.flatnonzero((np.diff(starts) != 0) | (np.diff(positions) != 1)) + 1).tolist(), len(rows)]
         for first, end in pairwise(edges):
             if end - first >= FLASH_ROWS:
-                long_runs.append((first, end - first, int(starts[first]), int(positions[end - 1]) + 1))
-                chunks[first:end] = 0
-    ends = np.cumsum(chunks)
-    words: list[Ints] = []
-    slabs, first = [], 0
-    while first < len(ends):
-        end = max(int(ends.searchsorted(ends[first] - chunks[first] + MAX_PARTIALS, "right")), first + 1)
-        slabs.append((first, end, sum(map(len, words))))
-        rows = slice(first, end)
-        words += _slab(chunks[rows], positions[rows], starts[rows], shared[rows], rows_an_item, chunk)
-        first = end
-    return Plan(np.concatenate(words, dtype=np.int32), int(ends[-1]), tuple(slabs), tuple(long_runs))
+                long_runs.append((first, end - first, rows[first][1], rows[end - 1][0]))
+                rows[first:end] = [_NO_KEYS] * (end - first)
+    words: list[int] = []
+    slabs, first, total = [], 0, 0
+    while first < len(rows):
+        firsts, items, partials = _slab(rows[first:], rows_an_item, chunk)
+        slabs.append((first, first + len(firsts), len(words)))
+        words += [len(items) // 4, *firsts, *items]
+        first, total = first + len(firsts), total + partials
+    return Plan(np.array(words, np.int32), total, tuple(slabs), tuple(long_runs))
 
 
-def _slab(chunks: Ints, positions: Ints, starts: Ints, shared: Ints, rows_an_item: int, size: int) -> list[Ints]:
-    """The count of items; each row's first partial, or -1; then for each item: rows, chunk, table start, keys' end."""
-    chunk, row = np.nonzero(np.arange(chunks.max())[:, None] < chunks)
-    follows = (row % rows_an_item != 0) & (chunk < chunks[row - 1])
-    follows &= shared[row] >= np.minimum((chunk + 1) * size, positions[row - 1] + 1)
-    heads = np.flatnonzero(~follows)
-    items = np.empty((len(heads), 4), np.int32)
-    last = row[np.append(heads[1:], len(row))[: len(heads)] - 1]  # its table holds the slots of all the item's rows
-    items[:, 0], items[:, 1] = row[heads] | (last + 1) << 16, chunk[heads]
-    items[:, 2], items[:, 3] = starts[last], positions[last] + 1
-    return [np.array([len(heads)], np.int32), np.where(chunks > 0, np.cumsum(chunks) - chunks, -1), items.ravel()]
+def _slab(rows: list[tuple[int, int, int]], rows_an_item: int, size: int) -> tuple[list[int], list[int], int]:
+    """Takes as many of the rows (keys, table start, shared keys) as fit the scratch memory.
+
+    Returns each one's first partial, or -1; four words an item (rows, chunk, table start, keys' end); and the partials.
+    """
+    firsts: list[int] = []
+    items: list[int] = []
+    opened: list[int] = []  # by chunk: the first row of the item that the previous row is in
+    partials = last_keys = last_start = 0
+    for row, (keys, start, shared) in enumerate([*rows, _NO_KEYS]):
+        chunks = -(-keys // size)
+        ends = row == len(rows) or (row > 0 and partials + chunks > MAX_PARTIALS)
+        joined = min(len(opened) if shared >= last_keys else shared // size, chunks)
+        if ends or row % rows_an_item == 0:
+            joined = 0
+        for index in range(joined, len(opened)):  # an item's last row has the slots of all its rows
+            items += (opened[index] | row << 16, index, last_start, last_keys)
+        if ends:
+            break
+        opened[joined:] = [row] * (chunks - joined)
+        firsts.append(partials if chunks else -1)
+        partials, last_keys, last_start = partials + chunks, keys, start
+    return firsts, items, partials

@@ -124,5 +124,6 @@ def sample(logits: Tensor, draws: Draws) -> Tensor:
     common = (logits, draws.keys, draws.counters, draws.temperature, best, mass, torch.empty_like(best))
     _summarise_noisy[best.shape](*common, V=vocabulary, BLOCK=BLOCK)
     padded = triton.next_power_of_2(best.shape[1])
-    _draw[(rows,)](*common, draws.top_k, draws.top_p, tokens, V=vocabulary, BLOCK=BLOCK, PADDED=padded, num_warps=16)
+    room = {"num_warps": 16, "maxnreg": 128}  # left to itself, ptxas may spill to fit a second program
+    _draw[(rows,)](*common, draws.top_k, draws.top_p, tokens, V=vocabulary, BLOCK=BLOCK, PADDED=padded, **room)
     return tokens

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from latentfuse.model.checkpoint import Checkpoint
+from latentfuse.runtime.linear import project
 from latentfuse.runtime.step import to_device
 from latentfuse_kernels.arguments import Draws
 
@@ -48,8 +49,7 @@ class Head:
 
     def logits(self, latents: Tensor) -> Tensor:
         inputs = latents.to(self.weight.dtype) if latents.is_cuda else latents  # as each backend's activations
-        rows = torch.arange(len(latents), dtype=torch.int32, device=self._device)
-        return self._ops.logits(inputs.contiguous(), rows, self.weight)
+        return project(self._ops, inputs, self.weight)
 
     def likeliest(self, logits: Tensor) -> Tensor:
         """[1, n] tokens."""

@@ -27,9 +27,19 @@ def figures(benchmark, request):
     return record
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
-    for name, found in config.stash.get(TABLE, []):
-        terminalreporter.write_line(_lines(name, found))
+    """The sweep's rows come last, worst first."""
+    rows = config.stash.get(TABLE, [])
+    for name, found in rows:
+        if "gap" not in found:
+            terminalreporter.write_line(_lines(name, found))
+    if swept := sorted(((found["gap"], name, found) for name, found in rows if "gap" in found), reverse=True):
+        terminalreporter.write_line(f"{'gap':>6} {'ms':>9} {'floor ms':>9} {'steps':>6} {'rows':>7}")
+    for gap, name, found in swept:
+        times = f"{gap:6.2f} {found['ms']:9.1f} {found['floor ms']:9.1f}"
+        work = f"{found['peer']:>14}" if "peer" in found else f"{found['steps']:6} {found['rows']:7}"
+        terminalreporter.write_line(f"{times} {work}  {name.removeprefix('test_')}")
 
 
 def _lines(name, found):

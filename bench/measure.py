@@ -1,4 +1,4 @@
-"""What the benchmarks share: interleaved timing, random models at true shapes, and the machine's ceilings."""
+"""What the benchmarks share: interleaved timing, random models at true shapes, and inputs for them."""
 
 import json
 import os
@@ -10,13 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers.initialization import no_init_weights
 
 from latentfuse import Question
 from latentfuse.evaluation import load_questions
 
 SMOL = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 SHAPES: dict[str, dict[str, Any]] = json.loads(Path(__file__).with_name("shapes.json").read_text())
+IDS = range(3, 3000)
 
 
 def seconds(work: Callable[[], Any]) -> float:
@@ -38,11 +41,24 @@ def race(contenders: dict[str, Callable[[], Any]], rounds: int = 5, warm_up: boo
     return {name: statistics.median(each[name] for each in times) for name in contenders}
 
 
-def random_model(name: str, **changes: Any) -> Any:
-    """A bf16 transformers model of a published shape, made directly on the GPU."""
-    with torch.device("cuda"):
-        config = AutoConfig.for_model(**{**SHAPES[name], **changes})
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
+def random_model(name: str, device: str = "cuda", dtype: torch.dtype = torch.bfloat16, **changes: Any) -> Any:
+    """A transformers model of a published shape, made directly on the device."""
+    with torch.device(device), no_init_weights():
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**{**SHAPES[name], **changes}), dtype=dtype)
+    model.tie_weights()
+    # Drawing every weight takes a CPU longer than most benchmarks. A prime length keeps the rows different.
+    noise = (torch.randn(4_000_037, generator=torch.Generator().manual_seed(0)) / 50).to(device, dtype)
+    for key, parameter in model.requires_grad_(False).named_parameters():
+        for part in () if "norm" in key else parameter.view(-1).split(len(noise)):
+            part.copy_(noise[: len(part)])
+    return model.eval()
+
+
+def word_tokenizer() -> Any:
+    """A token a word or sign, about as many as a real one gives. The words of `random_text` are its own ids."""
+    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(["?", "Yes", "No", *map(str, IDS)])}, "?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=words)
 
 
 def questions(dataset: str, count: int, **settings: Any) -> list[Question]:
@@ -52,13 +68,17 @@ def questions(dataset: str, count: int, **settings: Any) -> list[Question]:
 
 
 def random_ids(count: int, seed: int = 0) -> list[int]:
-    return torch.randint(1000, 30_000, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+    return torch.randint(IDS.start, IDS.stop, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def random_text(count: int, seed: int = 0) -> str:
+    return " ".join(map(str, random_ids(count, seed)))
 
 
 @cache
-def gpu_ceilings() -> tuple[float, float]:
-    """Bytes a second in a large copy (read plus written), and operations a second in a large bf16 product."""
-    block = torch.randn(1 << 30, dtype=torch.bfloat16, device="cuda")
+def gpu_ceilings(dtype: torch.dtype = torch.bfloat16) -> tuple[float, float]:
+    """Bytes a second in a large copy (read plus written), and operations a second in a large product."""
+    block = torch.randn(1 << 30, dtype=dtype, device="cuda")
     other, square = torch.empty_like(block), block[: 8192**2].view(8192, 8192)
     times = race({"copy": lambda: [other.copy_(block) for _ in range(10)]})
     times |= race({"product": lambda: [square @ square.T for _ in range(10)]}, rounds=3)

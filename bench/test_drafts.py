@@ -1,16 +1,11 @@
 """Tokens a step on real weights, with trees of 15. These are counts, so they hold on any hardware."""
 
-import sys
-from pathlib import Path
-
 import pytest
+import tiny
 from measure import SMOL, questions
 
 from latentfuse import Engine, Solution
 from latentfuse.methods import CoT
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import tiny
 
 
 class Rollouts:

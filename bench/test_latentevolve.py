@@ -13,9 +13,8 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from measure import SMOL, race, random_model, seconds
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
+from measure import SMOL, race, random_model, seconds, word_tokenizer
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from latentfuse import Engine, Question
 from latentfuse.methods import LatentEvolve, LatentSeek
@@ -38,9 +37,7 @@ def pair(request):
         model = AutoModelForCausalLM.from_pretrained(SMOL["135M"], dtype=torch.float32).requires_grad_(False)
         engine = Engine(SMOL["135M"], device="cpu", speculate=False, batch_invariant=True)
     else:
-        words = Tokenizer(models.WordLevel({"?": 0, "Yes": 1, "No": 2}, "?"))  # about as many tokens as a real one's
-        words.pre_tokenizer = pre_tokenizers.Whitespace()
-        model, tokenizer = random_model("Qwen3-8B"), PreTrainedTokenizerFast(tokenizer_object=words)
+        model, tokenizer = random_model("Qwen3-8B"), word_tokenizer()
         engine = Engine(model, tokenizer=tokenizer, speculate=False, batch_invariant=True, kv_tokens=100_000)
     engine.checkpoint = replace(engine.checkpoint, stop_ids=frozenset())
     model.generation_config = GenerationConfig(do_sample=False, pad_token_id=0)

@@ -1,0 +1,119 @@
+"""The least time that the machine needs for the rows that an engine really computed."""
+
+import ctypes
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from measure import gpu_ceilings, race, seconds
+
+from latentfuse.model.decoder import Decoder
+from latentfuse.runtime import gradient
+from latentfuse.runtime.runner import Runner
+from latentfuse_kernels import ops_for
+from latentfuse_kernels.cpu import instruction_sets
+
+PROBES = r"""
+#include <omp.h>
+void read_all(const char* memory, long bytes) {  // as four streams a thread: one alone is slower
+    #pragma omp parallel
+    {
+        long strip = bytes / omp_get_num_threads() / 4;
+        const volatile char* own = memory + omp_get_thread_num() * 4 * strip;
+        for (long i = 0; i < strip; i += 64) own[i], own[i + strip], own[i + 2 * strip], own[i + 3 * strip];
+    }
+}
+#define PROBE(op, reg) void op##_##reg(long turns) { _Pragma("omp parallel") { __asm__("vzeroall"); \
+    for (long i = 0; i < turns; ++i) __asm__ volatile( \
+        ".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13\n" #op " %" #reg "14, %" #reg "15, %" #reg "\\n\n.endr"); } }
+PROBE(vfmadd231ps, ymm) PROBE(vfmadd231ps, zmm) PROBE(vdpbf16ps, zmm)
+"""
+OPERATIONS = {"vfmadd231ps_ymm": 16, "vfmadd231ps_zmm": 32, "vdpbf16ps_zmm": 64}  # in one instruction
+TURNS = 1_000_000
+
+
+@cache
+def _probes() -> tuple[ctypes.CDLL, torch.Tensor]:
+    with TemporaryDirectory() as folder:
+        command = ["cc", "-O2", "-fopenmp", "-shared", "-fPIC", "-xc", "-", "-o", f"{folder}/probes.so"]
+        subprocess.run(command, input=PROBES, text=True, check=True)
+        memory = ops_for(cpu := torch.device("cpu")).allocate([1 << 29], torch.uint8, cpu)
+        return ctypes.CDLL(command[-1]), memory.fill_(1)
+
+
+def ceilings(device: str, dtype: torch.dtype) -> tuple[float, float]:
+    """Bytes and operations a second. An x86 CPU's are measured anew each time, as its neighbours change them."""
+    if device == "cuda":
+        return gpu_ceilings(dtype)
+    (probes, memory), wide = _probes(), "avx512-bf16" in instruction_sets()
+    probe = "vfmadd231ps_ymm" if not wide else "vdpbf16ps_zmm" if dtype == torch.bfloat16 else "vfmadd231ps_zmm"
+    read = partial(probes.read_all, ctypes.c_void_p(memory.data_ptr()), ctypes.c_long(memory.nbytes))
+    times = race({"read": read, "multiply": partial(probes[probe], ctypes.c_long(TURNS))}, rounds=3, warm_up=False)
+    return memory.nbytes / times["read"], torch.get_num_threads() * TURNS * 14 * OPERATIONS[probe] / times["multiply"]
+
+
+def step_work(decoder: Decoder, positions: Any, shared: Any, outputs: int) -> list[tuple[float, float]]:
+    """The bytes and operations of a step's layers, head and attention. Keys shared with the row before are free."""
+    spec, head, seen = decoder.spec, decoder.weights.head, np.array(positions) + 1
+    body, size = decoder.weights.step_bytes - head.nbytes, head.element_size()
+    keys = np.minimum(seen, np.array([[layer.window or spec.context_length] for layer in spec.layers]))
+    fresh = np.minimum(keys, seen - shared).sum()
+    attention = 2 * fresh * spec.kv_heads * spec.head_dim * size, 4 * keys.sum() * spec.heads * spec.head_dim
+    return [(body, 2 * len(seen) * body / size), (head.nbytes * bool(outputs), 2 * outputs * head.numel()), attention]
+
+
+@contextmanager
+def _metered(device: str) -> Iterator[list[tuple[int, Callable[[], list[tuple[float, float]]]]]]:
+    """Lists the rows and the work of each step, each pass of autograd, and each product with the head outside them."""
+    passes, depth = [], 0
+
+    def watch(owner: Any, name: str, note: Callable[..., Any]) -> Any:
+        def watched(*given: Any, **named: Any) -> Any:
+            nonlocal depth
+            passes.extend([] if depth else note(*given))
+            depth += 1
+            try:
+                return original(*given, **named)
+            finally:
+                depth -= 1
+
+        original = getattr(owner, name)
+        return patch.object(owner, name, watched)
+
+    def step(runner, batch, *_):
+        return [(len(batch), partial(step_work, runner.decoder, batch.positions, batch.shared, len(batch.outputs)))]
+
+    def forward_and_back(runner, tables, candidates):
+        positions = np.array([len(table) for table in tables])[:, None] + np.arange(candidates.shape[1])
+        rows, shared = positions.size, positions * (positions > positions[:, :1])
+        return 2 * [(rows, partial(step_work, runner.decoder, positions.ravel(), shared.ravel(), rows))]
+
+    def head(_ops, _x, rows, weight):
+        return [(0, lambda: [(weight.nbytes, 2 * len(rows) * weight.numel())])]
+
+    with (
+        watch(Runner, "run", step),
+        watch(gradient, "differentiable_scores", forward_and_back),
+        watch(type(ops_for(torch.empty(0, device=device).device)), "logits", head),
+    ):
+        yield passes
+
+
+def beside_floor(work: Callable[[], Any], device: str, dtype: torch.dtype = torch.bfloat16) -> dict[str, float]:
+    """The median of up to five runs, as many as fit in a second. The first is left out if there is time for more."""
+    before, runs = ceilings(device, dtype), []
+    # A GPU's first run compiles, and says nothing of the second's length.
+    while len(runs) < 1 + (device == "cuda") or (len(runs) < 6 and sum(runs) < (0.2 if device == "cuda" else 0.7)):
+        with _metered(device) as passes:
+            runs.append(seconds(work))
+    took, rates = float(np.median(runs[1:] or runs)), np.mean([before, ceilings(device, dtype)], 0)
+    floor = float((np.array([part for _, parts in passes for part in parts()]) / rates).max(1).sum())
+    counts = {"steps": sum(rows > 0 for rows, _ in passes), "rows": sum(rows for rows, _ in passes)}
+    machine = {"GB/s": rates[0] / 1e9, "GFLOP/s": rates[1] / 1e9}
+    return {"gap": took / floor, "ms": 1e3 * took, "floor ms": 1e3 * floor, **counts, **machine}

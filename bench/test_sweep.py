@@ -1,0 +1,189 @@
+"""Every method and interface on inputs not tuned to, an axis at a time, each beside its floor or a peer.
+
+The weights are random, so speculation is off and no answer stops early. Layers have their true shapes. A model that
+is cut to a share of its layers keeps that share of its vocabulary; the host's work then weighs that much more.
+"""
+
+import gc
+import json
+import os
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+from floors import beside_floor
+from measure import IDS, SHAPES, random_ids, random_model, random_text, seconds, word_tokenizer
+
+from latentfuse import Engine, Question, accelerate
+from latentfuse.cli import main
+from latentfuse.methods import METHODS
+from latentfuse_kernels.cpu import instruction_sets
+
+BASE = {"cpu": "SmolLM2-360M-Instruct", "cuda": "Qwen3-8B"}
+FAMILIES = ["Llama-3.2-3B-Instruct", "Mistral-7B-Instruct-v0.3", "Qwen2.5-7B-Instruct", "Qwen3-8B", "gemma-3-12b-it"]
+CPU_VARIANTS = ["SmolLM2-1.7B-Instruct", *instruction_sets()]
+# Of a model's layers: for most rows, for the longest, and for other shapes and dtypes.
+SHARES = {"cpu": {"most": 1 / 4, "long": 1 / 8, "other": 1 / 28}, "cuda": {"most": 1, "long": 1 / 4, "other": 1 / 4}}
+PROMPT, ANSWER = 64, 16
+EVOLVE = {"rounds": 1, "latents": 8, "night": False}
+SETTINGS = {"latentseek": {"steps": 2, "threshold": 0.0}, "self-refine": {"critique_tokens": ANSWER}}
+SETTINGS |= {"latentevolve": EVOLVE, "latentevolve-paper": EVOLVE}
+PLAIN_START = """import sys, torch, transformers
+ids = transformers.AutoTokenizer.from_pretrained(sys.argv[1])("3 4 5", return_tensors="pt").input_ids.to(sys.argv[2])
+transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]).to(sys.argv[2]).generate(ids, max_new_tokens=1)"""
+
+
+class Bench:
+    """Keeps one model and engine at a time, so rows that share them stand together."""
+
+    def __init__(self, device):
+        self.device, self._kept = device, {}
+
+    def model(self, share="most", name=None, dtype="bfloat16"):
+        shape, part = SHAPES[name := name or BASE[self.device]], SHARES[self.device][share]
+        layers = round(part * shape["num_hidden_layers"])
+        vocabulary = max(shape["vocab_size"] * layers // shape["num_hidden_layers"] // 64 * 64, IDS.stop)
+        cut = {"num_hidden_layers": layers, "vocab_size": vocabulary, "bos_token_id": None, "eos_token_id": None}
+        self._kept.clear()
+        gc.collect()
+        torch.cuda.empty_cache()
+        return random_model(name, self.device, getattr(torch, dtype), **cut)
+
+    def engine(self, *which):
+        if (key := (which, os.environ.get("LATENTFUSE_ISA"))) not in self._kept:
+            options = {"kv_tokens": 65_536, "speculate": False, "batch_invariant": True}
+            self._kept[key] = Engine(self.model(*which), tokenizer=word_tokenizer(), **options)
+        return self._kept[key]
+
+    def solve(self, engine, method="cot", prompt=PROMPT, answer=ANSWER, count=1, **settings):
+        asked = [Question(random_text(prompt, seed), instruction="", max_new_tokens=answer) for seed in range(count)]
+        method = METHODS[method](**SETTINGS.get(method, {}) | settings)
+        return beside_floor(partial(engine.solve, asked, method), self.device, engine.dtype)
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def bench(request):
+    return Bench(request.param)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_method(figures, bench, method):
+    figures(partial(bench.solve, bench.engine(), method))
+
+
+@pytest.mark.parametrize(
+    ("method", "setting", "value"),
+    [
+        *(("ltpo", setting, value) for setting in ("tokens", "top_k") for value in (1, 64)),
+        *(("ltpo-group", "group", value) for value in (2, 64)),
+        *(("ltpo-gradient", "tokens", value) for value in (1, 64)),
+        *(("self-consistency", setting, value) for setting in ("samples", "top_k") for value in (1, 64)),
+        ("soft-thinking", "top_k", 64),
+    ],
+)
+def test_setting(figures, bench, method, setting, value):
+    steps = {"steps": 4} if method.startswith("ltpo") else {}
+    answer = 1 if steps else ANSWER
+    figures(partial(bench.solve, bench.engine(), method, prompt=20, answer=answer, **steps, **{setting: value}))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 4, 6, 9, 16, 32, 64, 512])
+def test_step(figures, bench, rows):
+    engine = bench.engine()
+    context, candidates = engine.prefill(random_ids(128)), engine.embed(random_ids(rows))[None]
+    figures(partial(beside_floor, lambda: [engine.score(context, candidates) for _ in range(4)], bench.device))
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [{"prompt": 20}, {"prompt": 8000}, {"answer": 4096}, {"count": 1319, "prompt": 12, "answer": 4}],
+    ids=["prompt-20", "prompt-8000", "answer-4096", "questions-1319"],
+)
+def test_length(figures, bench, sizes):
+    figures(partial(bench.solve, bench.engine("long"), **sizes))
+
+
+@pytest.mark.parametrize("method", ["ltpo", "ltpo-gradient", "self-consistency"])
+def test_after_a_long_prompt(figures, bench, method):
+    figures(partial(bench.solve, bench.engine("long"), method, prompt=8000 if bench.device == "cuda" else 2000))
+
+
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+@pytest.mark.parametrize("variant", [*FAMILIES, "float16", "float32", *CPU_VARIANTS])
+def test_variant(figures, bench, monkeypatch, variant, phase):
+    if variant in CPU_VARIANTS and bench.device == "cuda":
+        pytest.skip("for CPUs")
+    if variant in instruction_sets():
+        monkeypatch.setenv("LATENTFUSE_ISA", variant)
+    which = ("other", variant) if variant in SHAPES else ("long", None, variant if "float" in variant else "bfloat16")
+    engine = bench.engine(*which)
+    ids = random_ids(2048 if bench.device == "cuda" else 256)
+    prompt, tokens = (ids, 1) if phase == "prefill" else (engine.prefill(ids[:64]), 2 * ANSWER)
+    figures(partial(beside_floor, partial(engine.generate, [prompt], tokens), bench.device, engine.dtype))
+
+
+@pytest.mark.parametrize(("call", "length"), [("forward", 20), ("forward", 8000), ("edit", 128), ("generate", 20)])
+@torch.no_grad()
+def test_accelerate(figures, bench, call, length):
+    """Every prompt is new, except that "edit" changes the ninth row from the end, ten times."""
+    model, seeds = accelerate(bench.model("long" if length > 128 else "most")), iter(range(99))
+
+    def work():
+        ids = torch.tensor([random_ids(length, next(seeds))], device=bench.device)
+        if call == "generate":
+            return model.generate(ids, max_new_tokens=64, do_sample=True, temperature=100.0, top_k=0)
+        vectors = model.get_input_embeddings()(ids)
+        for _ in range(10 if call == "edit" else 1):
+            vectors[0, -9] += 0.01
+            model(inputs_embeds=vectors, logits_to_keep=9)
+
+    model(torch.ones(1, 1, dtype=torch.long, device=bench.device))
+    figures(partial(beside_floor, work, bench.device))
+    assert not model.acceleration.fallbacks
+
+
+@pytest.fixture(scope="module")
+def folder(bench, tmp_path_factory):
+    bench.model("long").save_pretrained(folder := tmp_path_factory.mktemp("model"))
+    word_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def command(bench, folder, output, count):
+    rows = (json.dumps({"question": random_text(12, seed), "answer": seed}) for seed in range(count))
+    output.mkdir()
+    (questions := output / "questions.jsonl").write_text("\n".join(rows))
+    options = {"model": folder, "device": bench.device, "dataset": questions, "output-dir": output / "run"}
+    options |= {"method": "cot", "instruction": "Why", "max-new-tokens": 4, "kv-tokens": 65_536}
+    return ["run", "--no-speculate", *(f"--{name}={value}" for name, value in options.items())]
+
+
+@pytest.mark.parametrize("count", [1, 1319])
+def test_command_line(figures, bench, folder, tmp_path, count):
+    """A warm start: all of `latentfuse run`, loading included, in a process that has made its imports."""
+    outputs = (tmp_path / str(n) for n in range(99))
+
+    def work():
+        assert main(command(bench, folder, next(outputs), count)) == 0
+
+    figures(partial(beside_floor, work, bench.device))
+
+
+def test_cold_start(figures, bench, folder, tmp_path):
+    """A new process, with the weights out of the page cache, until its first answer. Triton's cache stays."""
+
+    def cold(*words):
+        for path in folder.glob("*.safetensors"):
+            with path.open("rb") as file:
+                os.fsync(file)
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return 1e3 * seconds(partial(subprocess.run, [sys.executable, *words], capture_output=True, check=True))
+
+    def measure():
+        ours = cold("-m", "latentfuse", *command(bench, folder, tmp_path / "cold", 1))
+        theirs = cold("-c", PLAIN_START, folder, bench.device)
+        return {"gap": ours / theirs, "ms": ours, "floor ms": theirs, "peer": "transformers"}
+
+    figures(measure)

@@ -54,6 +54,23 @@ def test_final_answer(response, answer):
 
 
 @pytest.mark.parametrize(
+    ("response", "answer"),
+    [
+        ("Final Answer: Mia will eat 7 dozen eggs in 4 weeks.", "7"),
+        ("That is 84 eggs.\nSo she eats 7 dozen in 4 weeks, at 3 a day.", "7"),
+        ("In 4 weeks she eats 7 dozen.", "7"),
+        ("She eats 84 eggs, or 7 dozen.", "7"),
+        ("She eats 84 eggs. She needs 3.", "3"),
+        ("So 12 - 9 = 3 are left after 4 weeks.", "3"),
+        ("She has 3 because 12 minus 9 equals 3.", "3"),
+        ("That is $12 / 4 = 3$ a week for 4 weeks.", "3"),
+    ],
+)
+def test_prose_that_closes_by_repeating_the_question(response, answer):
+    assert final_answer(response, question="Mia eats 3 eggs a day. How many dozen is that in 4 weeks?") == answer
+
+
+@pytest.mark.parametrize(
     ("response", "letter"),
     [
         (r"\boxed{\textbf{(D)}}", "D"),
@@ -108,6 +125,22 @@ def test_a_model_that_loops_does_not_hang_extraction(loop):
         ("0", "2e-9", False),
         ("2", "2x", False),
         ("2", "2xy", False),
+        ("2", "2ab", False),
+        ("2", "2 ab", False),
+        ("2", "$2abc$", False),
+        ("2", "2t", False),
+        ("2ab", "2", False),
+        ("2ab", "2bc", False),
+        ("2ab", "2ba", True),
+        ("\\frac12", "\\frac{1}{2}bc", False),
+        ("x + 2", "x + 2m", False),
+        ("\\pi r^2", "\\pi r^2 h", False),
+        ("a + b + c", "c + b + a", True),
+        ("2x", "2x \\text{ cm}", True),
+        ("3\\sqrt2", "d = 3\\sqrt{2} cm", True),
+        ("18", "18 m", True),
+        ("12", "12 GB", True),
+        ("12", "12 men", True),
         ("2xy", "2xz", False),
         ("2xy", "2yx", True),
         ("18", "18kg", True),

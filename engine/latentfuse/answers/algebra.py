@@ -7,13 +7,18 @@ import logging
 import re
 import signal
 import sys
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
-from latentfuse.answers.numerals import close, number
+from latentfuse.answers.numerals import close, has_factors, number
+
+_WITH_UNITS = LatexExtractionConfig()
+# math-verify drops closing letters that could be a unit, such as the ab of `2ab` and the c of `a + b + c`.
+_WITH_FACTORS = replace(_WITH_UNITS, normalization_config=replace(_WITH_UNITS.normalization_config, units=False))
 
 
 def parsed(text: str, tolerance: float) -> list[Any]:
@@ -21,7 +26,9 @@ def parsed(text: str, tolerance: float) -> list[Any]:
         text = re.split(r"=|\\approx", text)[-1]
     if "%" not in text and (value := number(text, any_unit=tolerance > 0)) is not None:
         text = f"{value:f}"  # LaTeX reads 2e-9 as a multiple of Euler's number
-    return parse(f"\\boxed{{{text}}}", [LatexExtractionConfig()], parsing_timeout=0)
+    ends_in_factor = not tolerance and re.search(r"(?<![a-zA-Z])[a-zA-Z]{1,2}[\s$]*$", text)
+    config = _WITH_FACTORS if ends_in_factor and has_factors(text.rpartition("=")[2]) else _WITH_UNITS
+    return parse(f"\\boxed{{{text}}}", [config], parsing_timeout=0)
 
 
 def real_value(forms: list[Any]) -> Decimal | None:

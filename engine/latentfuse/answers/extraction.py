@@ -25,6 +25,7 @@ _SIZE = rf"\\d?frac\{{\d+\}}\{{\d+\}}|(?:{_DECIMAL}(?:{POWER}|\^\d+|\^\{{-?\d+\}
 _NUMERAL = rf"(?:(?<![\w)])-)?(?:{CURRENCY})?(?:{_SIZE})(?: ?\\?%| (?:{'|'.join(SCALES)}))?"
 _VALUE = re.compile(rf"(?=[-.\d\\]|{CURRENCY})(?:{_MATH}|({_NUMERAL}))")  # the lookahead skips words quickly
 _BOLD = re.compile(rf"\*\*({_NUMERAL})(?: [^\W\d]+){{0,3}}\.?\*\*")
+_CLAIM = re.compile(r"^|\n|[.!?:]\**\s|(?P<result>=|\bequals\b)")  # where one starts
 _WORKING = re.compile(r"1[.)] +[*A-Z].*\n\s*2[.)] |[$\d][^\n=]*=.*\n")
 _COMMAND = re.compile(r"\\(?:text\w*|mathrm|mbox|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+|sqrt|sin|cos|tan|log")
 _PROSE = re.compile(r"[^\W\d]{3}|\b(?:an|as|at|be|by|he|if|in|is|it|no|of|on|so|to|we)\b", re.IGNORECASE)
@@ -46,10 +47,12 @@ def reply(response: str) -> str | None:
     return None if "<think>" in text else text.strip()
 
 
-def final_answer(response: str, choices: Sequence[str] = (), *, cut_off: bool = False) -> str | None:
-    """The last box, else the last stated answer, else the last value; with `choices`, an option's letter.
+def final_answer(
+    response: str, choices: Sequence[str] = (), *, cut_off: bool = False, question: str = ""
+) -> str | None:
+    """The last box, else the last stated answer, else the closing value; with `choices`, an option's letter.
 
-    The last value of a response that was `cut_off` is a step on the way, so it does not count.
+    The closing value of a response that was `cut_off` is a step on the way, so it does not count.
     """
     text = reply(response)
     if not text:
@@ -60,11 +63,12 @@ def final_answer(response: str, choices: Sequence[str] = (), *, cut_off: bool = 
         return box
     text = tidy(text)
     for sentence, closing in _statements(text):
-        if answer := _stated(sentence, closing and not cut_off):
+        if answer := _stated(sentence, closing and not cut_off, question):
             return answer
     if cut_off:
         return None
-    return _formula(text) or _last_value(text) or (text.strip("*.") if text.strip("*.").isalpha() else None)
+    word = text.strip("*.")
+    return _formula(text) or _closing_value(text, question) or (word if word.isalpha() else None)
 
 
 def boxed(text: str) -> str | None:
@@ -102,13 +106,13 @@ def _statements(text: str) -> list[tuple[str, bool]]:
     return found[::-1]
 
 
-def _stated(sentence: str, closing: bool) -> str | None:
+def _stated(sentence: str, closing: bool, question: str) -> str | None:
     if formula := _formula(sentence):
         return formula
     if first := _VALUE.match(sentence):
         result = None if not first[5] or "=" not in sentence else _VALUE.search(sentence.rpartition("=")[2])
         return _value(result or first)
-    return (_last_value(sentence) or sentence) if closing else None
+    return (_closing_value(sentence, question) or sentence) if closing else None
 
 
 def _formula(text: str) -> str | None:
@@ -131,12 +135,22 @@ def _result(formula: str) -> str:
     return (formula if re.search(r"[a-zA-Z<>]", _COMMAND.sub("", left)) else right).strip()
 
 
-def _last_value(text: str) -> str | None:
-    """The last value, unless the last line has exactly one in bold."""
-    if len(bold := _BOLD.findall(text[-2000:].rpartition("\n")[2])) == 1:
+def _closing_value(text: str, question: str) -> str | None:
+    """The last line's only value in bold, or else the last claim's last value that the question does not give.
+
+    In "She earns $42 in 6 hours", the 6 only repeats the question.
+    """
+    text = text[-2000:]
+    if len(bold := _BOLD.findall(text.rpartition("\n")[2])) == 1:
         return bold[0]
-    values = map(_value, reversed(list(_VALUE.finditer(text[-2000:]))))
-    return next((value for value in values if re.search(r"\d|\\pi|\\infty", value)), None)
+    found = [match for match in _VALUE.finditer(text) if re.search(r"\d|\\pi|\\infty", _value(match))]
+    if not found:
+        return None
+    given = {number(digits) for digits in re.findall(DIGITS, tidy(question))}
+    *_, claim = _CLAIM.finditer(text, 0, found[-1].start())
+    values = [_value(match) for match in found if match.end() > claim.end()]
+    new = [value for value in values if number(value) not in given]
+    return new[-1] if new else values[0 if claim["result"] else -1]
 
 
 def _chosen(text: str, choices: Sequence[str], cut_off: bool) -> str | None:

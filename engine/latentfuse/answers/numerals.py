@@ -12,8 +12,13 @@ SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 
 _NUMBER = re.compile(rf"(?P<sign>[-+]?)\s*(?P<digits>{DIGITS})(?P<power>{POWER})?\.?\s*(?P<rest>.*)", re.DOTALL)
 _WORDS = r"(?!pi\b)[^\W\d]{2,}(?:[ /][^\W\d]+)*"
-# The letters of `2xy` are factors. math-verify knows the short units that are written so, as in `2kg`.
-_FACTORS = re.compile(r"\d(?!st|nd|rd|th)[^\W\d]{2,3}$")
+# A few letters are a product, as in `2ab` and `2 t`, unless they are one of these.
+_SHORT_UNITS = re.compile(
+    r"[kcdmn]?m|in|ft|yd|mi|[km]?g|gm|lbs?|oz|m?l|cc|gal|qt|pt|m?s|sec|min|h|hrs?|wks?|mo|yrs?|mph|kph|kmh|deg|[ap]m"
+    r"|st|nd|rd|th|sq|cu|pcs?|ct|rs|[kmgt]b|kwh?|hz|cal|usd"
+)
+_LETTERS = re.compile(r"(?:(?<=\d)[a-zA-Z]{3}|(?<![^\W\d])(?:[a-z]{2}|[a-zA-Z]))(?![^\W\d])")
+_MARKUP = re.compile(r"\\(?:text\w*|mathrm|mbox)\s*\{[^{}]*\}|\\[a-zA-Z]+")
 _UNIT = re.compile(rf"(?:\\?%|°|\^\{{?\\circ\}}?)?\s*(?:{_WORDS}|\\(?:text|mbox)\s*\{{[^{{}}\d]*\}}(?:\^\d)?)?")
 _ANY_UNIT = re.compile(r"(?!pi\b)[^\W\d]|°|\^\s*\{?\\circ|\\(?:text|mathrm|mbox|rm|mu|Omega|AA|%)")
 _STYLE = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:rm|bf|it)|mbox)\s*\{([^{}]*)\}")
@@ -46,13 +51,18 @@ def wording(text: str) -> str:
     return words.casefold() if re.fullmatch(r"[^\W\d]{2}[\w ,.'-]*", words) else words
 
 
+def has_factors(text: str) -> bool:
+    """Whether it holds an unknown, as `2ab` and `\\pi r^2 h` do, and `2kg` and `2 apples` do not."""
+    return not all(_SHORT_UNITS.fullmatch(letters.lower()) for letters in _LETTERS.findall(_MARKUP.sub(" ", text)))
+
+
 def number(text: str, any_unit: bool = False) -> Decimal | None:
     """The value of a number with its currency or unit. `any_unit` reads `5 m` as metres, not as a product."""
     text = re.sub(CURRENCY, "", tidy(text)).strip()
     match = _NUMBER.fullmatch(text) or _NUMBER.fullmatch(unstyled(text).strip())
-    if not any_unit and _FACTORS.search(text):
-        return None
     if not match or not (_UNIT.fullmatch(match["rest"]) or (any_unit and _ANY_UNIT.match(match["rest"]))):
+        return None
+    if not any_unit and len(match["rest"]) <= 3 and not match["power"] and has_factors(text):
         return None
     exponent = re.findall(r"[-+]?\d+", match["power"] or "0")[-1]
     return Decimal(f"{match['sign']}{match['digits'].replace(',', '')}e{exponent}")

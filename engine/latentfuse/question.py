@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass, field
+from numbers import Integral
 from string import ascii_uppercase
 from typing import Any, Literal
 
@@ -17,7 +18,8 @@ CHOICE_INSTRUCTION = (
 
 def random_key(*parts: object) -> int:
     """A 63-bit key for the counter-based generator, from values with a stable repr."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+    plain = tuple(int(it) if isinstance(it, Integral) and not isinstance(it, int) else it for it in parts)  # numpy's
+    return int.from_bytes(hashlib.blake2b(repr(plain).encode(), digest_size=8).digest()) >> 1
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Question:
     @property
     def statement(self) -> str:
         """The text, and the options under their letters."""
+        if len(self.choices) > len(ascii_uppercase):
+            raise ValueError(f"a question has {len(self.choices):,} choices but there are 26 letters to name them")
         options = (f"{letter}. {choice}" for letter, choice in zip(ascii_uppercase, self.choices, strict=False))
         return "\n".join([self.text, *options])
 

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import weakref
+from types import MethodType, SimpleNamespace
 
 import pytest
 import tiny
@@ -67,6 +68,11 @@ class Doubled(torch.nn.Linear):
         return 2 * super().forward(x)
 
 
+class Silu(torch.nn.Module):
+    def forward(self, x):
+        return x * x.sigmoid()
+
+
 def layer(model):
     return model.model.layers[1]
 
@@ -94,6 +100,18 @@ def test_a_changed_model_falls_back(reason):
     for each in pair:
         CHANGES[reason](each)
     assert_agree(pair, forward_and_generate, fallback=reason, tolerance=1e-6)
+
+
+def test_a_kernel_that_transformers_put_in_counts_as_its_own():
+    """As `kernels.kernelize` leaves a module, which from_pretrained calls for a model on a GPU."""
+    pair = twins()
+    for each in pair:
+        module = layer(each).mlp.act_fn
+        module.forward, module._kernel_repo = MethodType(Silu.forward, module), SimpleNamespace(layer_name="Silu")
+    assert_agree(pair, forward_and_generate)
+    for each in pair:
+        layer(each).mlp.act_fn.forward = torch.relu
+    assert_agree(pair, forward_and_generate, fallback="forward was replaced")
 
 
 def test_a_hook_on_the_head_runs_and_its_removal_restores_speed():

@@ -108,7 +108,7 @@ def test_padding_rows_write_nowhere(monkeypatch):
     [
         (torch.full((2, 64), torch.nan), "NaN at index [0, 0]"),
         (torch.zeros(2, 63), "[n, 64], not [2, 63]"),
-        (torch.zeros(1, 2, 64), "[n, 64], not [1, 2, 64]"),
+        (torch.zeros(3, 2, 64), "[n, 64], not [3, 2, 64]"),
         (torch.zeros(64), "not [64] floats"),
         ([5, 272], "token id 272 is outside the vocabulary of 272"),
         ([5, -1], "token id -1"),

@@ -114,6 +114,15 @@ def test_another_dtype_leaves_the_callers_model_alone():
     model = tiny.model()
     assert tiny.engine(model, dtype="bf16").dtype == torch.bfloat16
     assert all(torch.equal(a, b) for a, b in zip(model.parameters(), tiny.model().parameters(), strict=True))
+    model.model.to(DEVICE, torch.bfloat16)
+    assert tiny.engine(model).dtype == torch.bfloat16 and model.lm_head.weight.dtype == torch.float32
+
+
+def test_a_head_with_a_bias_is_refused():
+    model = tiny.model()
+    model.lm_head = torch.nn.Linear(64, tiny.VOCABULARY)
+    with pytest.raises(ValueError, match="lm_head has a bias"):
+        tiny.engine(model)
 
 
 @pytest.mark.parametrize(

@@ -84,6 +84,46 @@ def test_a_batch_invariant_gradient_has_the_same_bits_among_others():
     assert all(torch.equal(engine.gradient(*job)[1], it[1]) for job, it in zip(jobs, together, strict=True))
 
 
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
+def test_many_candidates_on_a_long_prompt_keep_one_copy_of_its_kv(family):
+    engine, prompt = tiny.engine(tiny.model(family)), tiny.ids(600)
+    rows, kept = tiny.vectors(16, 2, engine.checkpoint.decoder.spec.hidden).requires_grad_(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda it: kept.append(it.numel()) or it, lambda it: it):
+        scores = engine.score(prompt, rows)
+    assert sum(kept) < 4 * 600 * engine.checkpoint.decoder.spec.kv_values
+    engine.generate([tiny.ids(600, seed=1)], 1)  # takes the prompt's slots before backward runs
+    scores.confidence.sum().backward()
+    expected = autograd(tiny.model(family), prompt, rows[-1].detach())[1]
+    assert tiny.error(rows.grad[-1], expected) < 1e-4
+    assert tiny.error(engine.gradient(prompt, rows)[1][-1], expected) < 1e-4
+
+
+def test_a_pass_that_runs_out_of_memory_is_halved(monkeypatch):
+    def at_most_two(runner, tables, candidates):
+        if len(candidates) > 2:
+            raise torch.OutOfMemoryError
+        return real(runner, tables, candidates)
+
+    async def too_large(model):
+        with pytest.raises(torch.OutOfMemoryError):
+            await model.gradient(tiny.ids(4), tiny.vectors(3, 3, 64))
+
+    engine, real = tiny.engine(), gradient_path.differentiable_scores
+    jobs = [(tiny.ids(n, n), tiny.vectors(n % 2 + 1, 3, 64, seed=n)) for n in range(2, 7)]
+    monkeypatch.setattr(engine.checkpoint.ops, "batch_invariant", False, raising=False)  # as on a GPU
+    monkeypatch.setattr(gradient_path, "differentiable_scores", at_most_two)
+    _, *results = engine.run(lambda model: model.gather([too_large(model), *(model.gradient(*job) for job in jobs)]))
+    for (prompt, rows), (_, gradients) in zip(jobs, results, strict=True):
+        assert tiny.error(gradients[-1], autograd(tiny.model(), prompt, rows[-1])[1]) < 1e-4
+
+
+def test_a_model_made_in_inference_mode_has_gradients_too():
+    with torch.inference_mode():
+        model, prompt = tiny.model().to(tiny.DEVICE), tiny.ids(8)
+    _, [gradient] = tiny.engine(model).gradient(prompt, tiny.vectors(1, 3, 64))
+    assert tiny.error(gradient, autograd(tiny.model(), prompt, tiny.vectors(3, 64))[1]) < 1e-4
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_gradient_ignores_the_callers_grad_mode(mode):
     engine, prompt, rows = tiny.engine(), tiny.ids(8), tiny.vectors(3, 64)

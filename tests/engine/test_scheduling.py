@@ -1,8 +1,11 @@
-"""A full pool, failures, interruptions and threads."""
+"""A full pool, failures and interruptions."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
+import sys
+from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 import pytest
@@ -108,12 +111,78 @@ def test_an_abandoned_stream_frees_its_kv(make_engine, slow):
     assert engine.kv_tokens_used == 0
 
 
-def test_threads_share_the_engine(make_engine):
-    engine, prompts = make_engine(kv_tokens=100), [tiny.ids(5 + seed, seed) for seed in range(8)]
-    with ThreadPoolExecutor(4) as pool:
-        outputs = list(pool.map(lambda prompt: engine.generate([prompt], 20)[0].token_ids, prompts))
-    assert outputs == [tiny.greedy(tiny.model(), prompt, 20) for prompt in prompts]
+def test_a_stream_that_is_collected_in_mid_step(make_engine):
+    engine, prompt = make_engine(), tiny.ids(9)
+    stream = engine.stream([Question("a", max_new_tokens=2), Question("b", max_new_tokens=500)], CoT())
+    next(stream)
+    take = engine.scheduler.cache.take
+    engine.scheduler.cache.take = lambda count: [count == 16 and stream.close(), take(count)][1]
+    assert engine.generate([prompt], 30, stop_ids=[])[0].token_ids == tiny.greedy(tiny.model(), prompt, 30, ())
     assert engine.kv_tokens_used == 0
+
+
+def test_a_hook_that_calls_the_engine_fails_alone(make_engine):
+    engine, prompt = make_engine(), tiny.ids(9)
+
+    async def meddling(model):
+        with pytest.raises(RuntimeError, match="cannot call the engine"):
+            await model.generate(prompt, max_new_tokens=3, process=lambda *_: engine.prefill(prompt))
+
+    _, output = engine.run(lambda model: model.gather([meddling(model), model.generate(prompt, max_new_tokens=9)]))
+    assert output.token_ids == tiny.greedy(tiny.model(), prompt, 9)
+    assert engine.kv_tokens_used == 0
+
+
+def test_a_cancelled_future_fails_its_own_question():
+    class Waiting:
+        async def solve(self, question, model):
+            future = Future()
+            future.cancel() if question.text == "cancelled" else future.set_result(2)
+            return Solution(await model.generate(question.text, max_new_tokens=await model.wait(future)))
+
+    failed, solved = tiny.engine().solve(["cancelled", "kept"], Waiting(), return_exceptions=True)
+    assert isinstance(failed, CancelledError) and len(solved.token_ids) == 2
+
+
+@contextmanager
+def ctrl_c_after(events):
+    """Python delivers a signal as a function starts, or as a built-in one returns. Yields a counter of those."""
+    counter = count(1)
+
+    def watch(frame, event, _):
+        ours = "latentfuse" in frame.f_code.co_filename and frame.f_code.co_name != "__del__"
+        if ours and event in ("call", "c_return") and next(counter) == events:
+            raise KeyboardInterrupt
+
+    sys.setprofile(watch)
+    try:
+        yield counter
+    finally:
+        sys.setprofile(None)
+
+
+@pytest.mark.filterwarnings("ignore:coroutine.*never awaited", "ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_at_any_moment():
+    engine, prompt = tiny.engine(kv_tokens=48, speculate=False), tiny.ids(12)
+    engine.scheduler.read_late = True
+
+    async def work(model):
+        calls = model.generate(kept, max_new_tokens=3, keep_context=True), model.score(prompt, tiny.vectors(2, 2, 64))
+        output, scores = await model.gather(calls)
+        return output.token_ids, scores.top_ids.tolist()
+
+    kept = engine.prefill(prompt)
+    engine.run(work)  # captures its steps
+    expected = engine.run(work)
+    with ctrl_c_after(0) as counter:
+        engine.run(work)
+    for events in range(1, next(counter)):
+        with suppress(KeyboardInterrupt), ctrl_c_after(events):
+            engine.run(work)
+        assert engine.run(work) == expected, events
+        engine.scheduler.cache.evict_all()
+        assert engine.kv_tokens_used == 0 and not engine.scheduler.busy, events
+        engine.prefill(kept)
 
 
 def test_the_profile_is_a_timeline_of_questions_and_steps(tmp_path):

@@ -80,6 +80,15 @@ def test_the_pool_can_be_lent_out():
     assert engine.generate([context], 9)[0].token_ids == before.token_ids
 
 
+def test_an_id_past_the_vocabulary_in_a_methods_loop_gives_nan_and_no_device_fault():
+    class Careless:
+        async def solve(self, question, model):
+            vectors = model.embed(torch.tensor([5, 10**6], device=model.device))
+            return Solution(Output([], "", "stop"), {"nan": vectors.isnan().all(1)})
+
+    assert tiny.engine().solve(["?"], Careless())[0].trace["nan"] == [False, True]
+
+
 def test_a_nan_candidate_harms_neither_its_neighbour_nor_the_prompt():
     """In a method's loop, values on a GPU are not checked."""
     prompt, candidates = tiny.ids(9), tiny.vectors(2, 2, 64)

@@ -1,7 +1,7 @@
 """A forward call of the model's body, answered from the engine in transformers' own types."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import DynamicCache
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from latentfuse.acceleration.session import Session
 from latentfuse.acceleration.support import Unsupported
 
 CACHE_NAMES = ("cache", "past_key_values")  # transformers has renamed it
+CACHE_NAME = next(name for name in CACHE_NAMES if name in BaseModelOutputWithPast.__dataclass_fields__)
 
 
 @dataclass(frozen=True)
@@ -96,9 +98,7 @@ def left_padding(arguments: dict[str, Any], inputs: Tensor) -> Tensor:
     return padding[:, 0]
 
 
-def forward(
-    session: Session, call: Call, output_type: type, in_backward: Callable[[], AbstractContextManager[None]]
-) -> Any:
+def forward(session: Session, call: Call, output_type: type, in_backward: Callable[[], None]) -> Any:
     embeddings = session.decoder.embed_tokens(call.ids) if call.embeddings is None else call.embeddings
     _, slots = session.start(list(embeddings.detach()))
     tensors = session.hidden_states(slots, call.hidden_states)
@@ -128,17 +128,14 @@ def _original(
     """What `forward` gathers, from transformers' own code and with its graph."""
     cache = DynamicCache()  # with no config it drops nothing that is outside a window
     arguments = {"inputs_embeds": inputs[0], "output_hidden_states": hidden_states, "return_dict": True}
-    arguments |= {"use_cache": use_cache, cache_name(): cache if use_cache else None}
-    with in_backward():
-        output = torch.func.functional_call(decoder, dict(zip(names, inputs[1:], strict=True)), (), arguments)
+    arguments |= {"use_cache": use_cache, CACHE_NAME: cache if use_cache else None}
+    # New modules around the same tensors: swapping `inputs` into the model itself would show to other threads.
+    memo = {id(it): it for it in (decoder.config, *decoder.parameters(), *decoder.buffers())}
+    memo |= {id(decoder.get_parameter(name)): tensor for name, tensor in zip(names, inputs[1:], strict=True)}
+    in_backward()
+    output = deepcopy(decoder, memo)(**arguments)
     states = output.hidden_states[1:] if hidden_states else [output.last_hidden_state]
     return [*states, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))]
-
-
-def cache_name() -> str:
-    from transformers.modeling_outputs import BaseModelOutputWithPast
-
-    return next(name for name in CACHE_NAMES if name in BaseModelOutputWithPast.__dataclass_fields__)
 
 
 class _Graph:

@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from latentfuse.acceleration.forward import (
+    CACHE_NAME,
     CACHE_NAMES,
-    cache_name,
     is_batch,
     left_padding,
     present,
@@ -165,7 +165,7 @@ class Generation:
         if config.use_cache:
             slots = session.slots(contexts)
             padding = slots[:, :1].expand(-1, min(self._padding))  # that every row has
-            records[cache_name()] = session.cache(session.keys_and_values(torch.cat([padding, slots], 1)))
+            records[CACHE_NAME] = session.cache(session.keys_and_values(torch.cat([padding, slots], 1)))
         return GenerateDecoderOnlyOutput(sequences=ids, **records)
 
 

@@ -106,17 +106,15 @@ class Acceleration(Usage):
         finally:
             self._thread.original = before
 
-    @contextmanager
-    def _in_backward(self) -> Iterator[None]:
+    def _in_backward(self) -> None:
         self._differentiated = True
-        with self._original_code():
-            yield
 
     def _note(self, reason: str) -> None:
         self._thread.fast_head = False
-        self.fallbacks[reason] += 1
-        if self.fallbacks[reason] == 1:
-            logger.warning("latentfuse.accelerate leaves calls of this kind to transformers: %s", reason)
+        with self._lock:
+            self.fallbacks[reason] += 1
+            if self.fallbacks[reason] == 1:
+                logger.warning("latentfuse.accelerate leaves calls of this kind to transformers: %s", reason)
 
     def _open(self, positions: int, every_layer: bool) -> Session:
         """A session on the model as it now is, with room for `positions`."""
@@ -164,7 +162,7 @@ class Acceleration(Usage):
             self._note(str(reason))
         output = original(**arguments)
         if watch and output[0].requires_grad:
-            output[0].register_hook(lambda _: setattr(self, "_differentiated", True))
+            output[0].register_hook(lambda _: self._in_backward())
         return output
 
     def _logits(self, original: Any, arguments: dict[str, Any]) -> Tensor:

@@ -20,7 +20,7 @@ from latentfuse.model.spec import Spec, read_spec
 from latentfuse.model.weights import take_weights
 from latentfuse.runtime.context import Context
 from latentfuse.runtime.engine import Engine
-from latentfuse.runtime.memory import available_host_memory
+from latentfuse.runtime.memory import free_bytes
 from latentfuse.runtime.requests import Prefill
 from latentfuse.runtime.step import to_device
 from latentfuse_kernels import ops_for
@@ -44,13 +44,14 @@ class Session:
         self.every_layer, self._usage = every_layer, usage
         self.dtype, self.device = dtype, device = decoder.dtype, decoder.device
         try:
-            spec = read_spec(model.config, device)
+            spec = read_spec(model.config, torch.device("meta"))  # its rope tables are replaced below
         except ValueError as error:
             raise Unsupported(str(error)) from error
 
-        budget = int(_free_bytes(device) / 4 if memory_gib is None else memory_gib * 2**30)
+        free = free_bytes(device)
+        budget = int(free / 4 if memory_gib is None else min(memory_gib * 2**30, 0.9 * free))
         head_bytes = min(HEAD_BYTES, budget // 4) if device.type == "cpu" else 0
-        values = len(spec.layers) * 2 * spec.kv_heads * spec.head_dim + spec.hidden * len(spec.layers) ** every_layer
+        values = spec.kv_values + spec.hidden * (len(spec.layers) if every_layer else 1)
         self.limit = max((budget - head_bytes) // (values * dtype.itemsize + 4 * spec.hidden), 1)
         self.size = min(max(FIRST_POSITIONS, 1 << (positions - 1).bit_length()), self.limit)
 
@@ -144,13 +145,6 @@ class Session:
         index = to_device(np.array(slots, np.int64), self.device)
         kv = self.engine.scheduler.runner.kv
         return torch.cat([self._states[-1, index].flatten(), kv[:, :, :, index].flatten()]).view(torch.int16)
-
-
-def _free_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
-        return available_host_memory()
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
 
 
 def _last_cached(context: Context) -> tuple[Context, int] | None:

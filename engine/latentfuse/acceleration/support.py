@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from latentfuse.model.spec import FAMILIES
+from latentfuse.model.weights import text_parameters
 
 ATTENTIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
 CONSTANTS = ("scaling", "variance_epsilon", "eps", "sliding_window")  # that modules copy from the config
@@ -59,7 +60,7 @@ def fingerprint(body: Any, decoder: Any, head: Any) -> list[Any]:
         state = module.__dict__
         if state["training"]:
             raise Unsupported("the model is in training mode; call model.eval()")
-        if "forward" in state and module is not body:
+        if "forward" in state and module is not body and not _is_hub_kernel(state):
             raise Unsupported(f"a {type(module).__name__}'s forward was replaced")
         marks += type(module).forward, *map(state.get, CONSTANTS)
         for tensor in state["_parameters"].values():
@@ -69,6 +70,12 @@ def fingerprint(body: Any, decoder: Any, head: Any) -> list[Any]:
             if tensor is not None:
                 marks += id(tensor), tensor.data_ptr(), tensor.is_inference() or tensor._version
     return marks
+
+
+def _is_hub_kernel(state: dict[str, Any]) -> bool:
+    """transformers 5.27 gives a GPU's norms and activations a faster `forward` that computes the same."""
+    layer = getattr(state.get("_kernel_repo"), "layer_name", None)
+    return layer is not None and getattr(state["forward"], "__qualname__", None) == f"{layer}.forward"
 
 
 def require_family(model: Any) -> None:
@@ -88,7 +95,7 @@ def require_stock_model(model: Any) -> None:
         raise Unsupported(f"the attention implementation is {config._attn_implementation}")
     if False in (getattr(config, "is_causal", None), getattr(config, "tie_last_hidden_states", None)):
         raise Unsupported("the config turns off is_causal or tie_last_hidden_states")
-    parameters = [*decoder.parameters(), *head.parameters()]
+    parameters = text_parameters(model)
     if len({(it.dtype, it.device) for it in parameters}) > 1:
         raise Unsupported("the weights differ in dtype or device")
     if any(type(it) is not nn.Parameter or it.dtype not in DTYPES for it in parameters):

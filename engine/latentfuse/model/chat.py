@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import threading
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import takewhile
@@ -11,7 +12,8 @@ from typing import Any
 from uuid import uuid4
 
 from jinja2 import TemplateError
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.models.auto.tokenization_auto import get_tokenizer_config, tokenizer_class_from_name
 from transformers.utils import cached_file
 
 from latentfuse.question import Question
@@ -22,21 +24,21 @@ Message = dict[str, str]  # "role" and "content"
 _TAG = uuid4().hex
 _BOUNDARY = re.compile("end|start|begin|eo[mst]|bos")
 _ESCAPED = re.compile(f"{_TAG}:([0-9a-f]+);")
+# Whether markers stay text is a switch on the tokenizer, which each call sets and which engines may share.
+_TOKENIZING = threading.RLock()
+CHARACTERS_A_POSITION, LEAST_CHARACTERS = 16, 1 << 20  # prose has about 4 characters a token
 
 
 class Chat:
     CUT = f"{_TAG}|"  # put it in a message to have `pieces` split the ids there
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, context_length: int = 1 << 20) -> None:
         self.tokenizer = tokenizer  # None for a model that works with ids and vectors alone
+        self._most_characters = max(CHARACTERS_A_POSITION * context_length, LEAST_CHARACTERS)
 
     @classmethod
-    def load(cls, model: str, required: bool = True) -> Chat:
-        if required:
-            require_folder_or_hub_id(model)
-        if not required and not _has_tokenizer(model):
-            return cls(None)
-        return cls(AutoTokenizer.from_pretrained(model, trust_remote_code=False))
+    def load(cls, model: str) -> Chat:
+        return cls(load_tokenizer(model))
 
     @property
     def _tokenizer(self) -> Any:
@@ -46,16 +48,19 @@ class Chat:
 
     def encode(self, text: str, at_start: bool = False) -> list[int]:
         """Raw text, in which special tokens count as such. At a sequence's start it gets exactly one BOS, if any."""
-        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False)
+        self._require_short(text)
+        ids = self._encode(text)
         return self._opening + ids if at_start and ids and ids[: len(self._opening)] != self._opening else ids
 
     def decode(self, ids: Sequence[int]) -> str:
         if self.tokenizer is None:
             return ""
-        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        with _TOKENIZING:
+            return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def turns(self, question: Question, suffix: str = "") -> list[Message]:
         """The messages that ask `question`, with `suffix` at the end of the user's turn."""
+        self._require_short(question.text, *map(str, question.choices))  # before they are joined
         system = [{"role": "system", "content": question.system}] if question.system else []
         return [*system, {"role": "user", "content": question.prompt + suffix}]
 
@@ -75,6 +80,7 @@ class Chat:
 
     def pieces(self, messages: Sequence[Message], thinking: bool = False) -> list[list[int]]:
         """The ids of a conversation up to the start of the reply, split at each CUT. Its texts stay text."""
+        self._require_short(*(message["content"] for message in messages))
         escaped = [
             {**message, "content": self._markers.sub(lambda m: f"{_TAG}:{m[0].encode().hex()};", message["content"])}
             for message in messages
@@ -119,14 +125,28 @@ class Chat:
     def _opening(self) -> list[int]:
         """[BOS] if the tokenizer adds one."""
         bos = [self._tokenizer.bos_token_id]
-        return bos if self._tokenizer.encode("a")[:1] == bos else []
+        return bos if self._encode("a", add_special_tokens=True)[:1] == bos else []
+
+    def _require_short(self, *texts: str) -> None:
+        """A tokenizer needs about a second, and hundreds of megabytes, for a million characters."""
+        if (length := sum(map(len, texts))) > self._most_characters:
+            raise ValueError(
+                f"a text of {length:,} characters exceeds the limit of {self._most_characters:,}; shorten it"
+            )
+
+    def _encode(self, text: str, add_special_tokens: bool = False, literal: bool | None = None) -> list[int]:
+        text.encode()  # names a lone surrogate and its place, as the tokenizer's own error does not
+        with _TOKENIZING:
+            return self._tokenizer.encode(
+                text, add_special_tokens=add_special_tokens, split_special_tokens=literal, verbose=False
+            )
 
     def _encode_escaped(self, text: str) -> list[int]:
         ids = []
         for index, part in enumerate(_ESCAPED.split(text)):
             literal = index % 2 == 1
             part = bytes.fromhex(part).decode() if literal else part
-            ids += self._tokenizer.encode(part, add_special_tokens=False, split_special_tokens=literal)
+            ids += self._encode(part, literal=literal)
         return ids
 
     def _template(self, messages: Sequence[Message], thinking: bool) -> str:
@@ -149,7 +169,18 @@ def require_folder_or_hub_id(model: str) -> None:
         raise ValueError(f"model {model!r} is not a folder, nor a hub id such as HuggingFaceTB/SmolLM2-360M-Instruct")
 
 
-def _has_tokenizer(model: str) -> bool:
+def load_tokenizer(model: str) -> Any:
+    require_folder_or_hub_id(model)
+    # AutoTokenizer loads any class that the checkpoint names, and no longer tells it to refuse the checkpoint's code.
+    name = get_tokenizer_config(model).get("tokenizer_class")
+    name = name or PreTrainedConfig.get_config_dict(model)[0].get("tokenizer_class")
+    named = name and tokenizer_class_from_name(name)
+    if named and not (isinstance(named, type) and issubclass(named, PreTrainedTokenizerBase)):
+        raise ValueError(f"checkpoint {model} has {name!r} as its tokenizer_class, which is not a tokenizer")
+    return AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+
+
+def has_tokenizer(model: str) -> bool:
     """AutoTokenizer would make an empty tokenizer for a folder that has none."""
     try:
         return bool(model) and cached_file(model, "tokenizer_config.json") is not None

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from latentfuse.model.chat import Chat, require_folder_or_hub_id
+from latentfuse.model.chat import Chat, has_tokenizer, load_tokenizer, require_folder_or_hub_id
 from latentfuse.model.decoder import Decoder
-from latentfuse.model.spec import read_spec
-from latentfuse.model.weights import take_weights
+from latentfuse.model.spec import read_spec, require_unquantised
+from latentfuse.model.weights import take_weights, text_parameters
 from latentfuse_kernels import Ops, ops_for
 
 DTYPES = {
@@ -66,10 +66,12 @@ def hardware(device: torch.device) -> str:
     return f"{torch.cpu.get_capabilities().get('cpu_name') or platform.machine()}, {torch.get_num_threads()} threads"
 
 
-def load_transformers(name: str, dtype: torch.dtype | str) -> Any:
-    model, report = AutoModelForCausalLM.from_pretrained(
-        name, dtype=dtype, trust_remote_code=False, output_loading_info=True
-    )
+def load_transformers(name: str, dtype: torch.dtype | str, auto: Any = AutoModelForCausalLM) -> Any:
+    """With no code but transformers' own: a config can name an attention, or a quantiser, that comes from the hub."""
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    require_unquantised(config)
+    inert = {"trust_remote_code": False, "weights_only": True, "use_kernels": False, "attn_implementation": None}
+    model, report = auto.from_pretrained(name, config=config, dtype=dtype, output_loading_info=True, **inert)
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise ValueError(f"checkpoint {name} lacks {len(missing)} weights, such as {missing[0]}")
     return model
@@ -95,10 +97,14 @@ def load_checkpoint(
 
     ops = ops_for(place, batch_invariant)
     # A caller's model is never cast or moved: another dtype or device gets a copy.
-    share = not live or all((p.dtype, p.device) == (chosen, place) for p in model.get_decoder().parameters())
+    share = not live or all((it.dtype, it.device) == (chosen, place) for it in text_parameters(model))
     decoder = Decoder(spec, take_weights(model, spec, ops, chosen, place, share))
 
-    chat = Chat(tokenizer) if tokenizer is not None else Chat.load(name, required=False)
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = load_tokenizer(os.path.expanduser(tokenizer))
+    elif tokenizer is None and has_tokenizer(name):
+        tokenizer = load_tokenizer(name)
+    chat = Chat(tokenizer, spec.context_length)
     stop_ids: set[int] = set()
     for holder in (config, config.get_text_config(), model.generation_config, chat.tokenizer):
         ids = getattr(holder, "eos_token_id", None)

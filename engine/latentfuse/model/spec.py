@@ -42,15 +42,17 @@ class Spec:
     gemma: bool  # scaled embeddings, norms that scale by 1 + w, and a norm on each branch's output
     layers: tuple[LayerSpec, ...]
 
+    @property
+    def kv_values(self) -> int:
+        """The numbers in one position's keys and values."""
+        return len(self.layers) * 2 * self.kv_heads * self.head_dim
+
 
 def read_spec(full_config: Any, device: torch.device) -> Spec:
     if full_config.model_type not in FAMILIES:
         raise ValueError(f"architecture {full_config.model_type!r} is not supported; use one of {', '.join(FAMILIES)}")
     config = full_config.get_text_config()
-    for holder in (full_config, config):
-        if quantisation := getattr(holder, "quantization_config", None):
-            method = dict(quantisation).get("quant_method", "unnamed")
-            raise ValueError(f"quantised checkpoints ({method}) are not supported; use bf16, fp16 or fp32 weights")
+    require_unquantised(full_config)
     for feature in UNSUPPORTED_FEATURES:
         if getattr(config, feature, None):
             raise ValueError(f"{config.model_type} with {feature}={getattr(config, feature)} is not supported")
@@ -83,6 +85,13 @@ def read_spec(full_config: Any, device: torch.device) -> Spec:
             for kind in kinds
         ),
     )
+
+
+def require_unquantised(config: Any) -> None:
+    for holder in (config, config.get_text_config()):
+        if quantisation := getattr(holder, "quantization_config", None):
+            method = dict(quantisation).get("quant_method", "unnamed")
+            raise ValueError(f"quantised checkpoints ({method}) are not supported; use bf16, fp16 or fp32 weights")
 
 
 def _context_length(config: Any, rope: dict[str, Any]) -> int:

@@ -56,13 +56,12 @@ def take_weights(model: Any, spec: Spec, ops: Ops, dtype: torch.dtype, device: t
             addresses = [part.data_ptr() for part in known.split(sizes)]
             if addresses == [parameter.data_ptr() for parameter in parameters]:
                 return known
-        # A parameter that was made in inference mode can only take such data.
-        with torch.inference_mode(parameters[0].is_inference()), torch.no_grad():
-            whole = ops.allocate((sum(sizes), *parameters[0].shape[1:]), dtype, device)
-            for parameter, part in zip(parameters, whole.split(sizes), strict=True):
-                part.copy_(parameter)
-                if share:
-                    parameter.data = part
+        whole = ops.allocate((sum(sizes), *parameters[0].shape[1:]), dtype, device)
+        for parameter, part in zip(parameters, whole.split(sizes), strict=True):
+            part.copy_(parameter.detach())
+            if share:  # through an alias, as a parameter that was made in inference mode can only take such data
+                with torch.inference_mode(parameter.is_inference()):
+                    parameter.data = torch.empty(0, dtype=dtype, device=device).set_(part)
         _joined[whole.data_ptr()] = whole
         return whole
 
@@ -108,10 +107,18 @@ def take_weights(model: Any, spec: Spec, ops: Ops, dtype: torch.dtype, device: t
     )
 
 
+def text_parameters(model: Any) -> list[nn.Parameter]:
+    """The decoder's and the head's: those that `take_weights` reads."""
+    parts = (model.get_decoder(), model.get_output_embeddings())
+    return [parameter for part in parts if part is not None for parameter in part.parameters()]
+
+
 def _require_plain_modules(model: Any) -> None:
     """Reading `.weight` of an adapter or a quantised layer would silently give another model."""
     if model.get_output_embeddings() is None:
         raise ValueError(f"{type(model).__name__} has no language-model head; load it with AutoModelForCausalLM")
+    if getattr(model.get_output_embeddings(), "bias", None) is not None:
+        raise ValueError("lm_head has a bias, which is not supported")
     for name, module in [*model.get_decoder().named_modules(), ("lm_head", model.get_output_embeddings())]:
         if name.endswith(("_proj", "lm_head")) and type(module) is not nn.Linear:
             kind = f"{type(module).__module__}.{type(module).__name__}"

@@ -1,6 +1,6 @@
 """Who holds which slots of the KV pool. Bookkeeping only: the tensors are the runner's."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -24,7 +24,8 @@ class Cache:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._resident: dict[Residence, None] = {}  # in order of last use
+        # All that have slots, in order of last use. `clear` relies on that at every moment when Ctrl-C can come.
+        self._resident: OrderedDict[Residence, None] = OrderedDict()
         # Filled by the garbage collector, at any moment and on any thread.
         self.abandoned: deque[Residence] = deque()
         self.clear()
@@ -64,8 +65,8 @@ class Cache:
         self._free += len(slots)
 
     def pin(self, residence: Residence) -> None:
-        self._resident.pop(residence, None)
         self._resident[residence] = None
+        self._resident.move_to_end(residence)
         residence.pins += 1
 
     def adopt(self, residence: Residence, slots: Ints) -> None:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from operator import index
+from typing import Any
+
 from torch import Tensor
 
 from latentfuse.runtime.cache import Cache, Residence
@@ -37,11 +40,20 @@ class Context:
         if hasattr(self, "residence") and len(self.residence.slots):  # Ctrl-C can cut __init__ short
             self.cache.abandoned.append(self.residence)
 
+    def __deepcopy__(self, memo: Any = None) -> Context:
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle has its inputs and hidden states, but no part in a pool."""
+        return vars(self) | {"cache": Cache(0), "residence": Residence()}
+
     def cut(self, length: int) -> Context:
         """The first `length` positions, on the same KV."""
         if not 0 <= length <= len(self):
             raise ValueError(f"cannot cut a context of {len(self)} positions at {length}")
-        return Context(self.cache, [], self, length)
+        return Context(self.cache, [], self, index(length))
 
     def lineage(self) -> list[tuple[Context, int]]:
         """The contexts whose rows make this one, from the root, each with the count of its rows that are used."""

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Awaitable, Coroutine, Generator, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import nvtx
+
 from latentfuse.runtime.requests import Request
-from latentfuse.runtime.scheduler import Scheduler
-from latentfuse.runtime.timeline import Clock
+from latentfuse.runtime.timeline import DOMAIN, Clock
+from latentfuse.runtime.turns import Turns
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,8 @@ async def _coroutine(awaitable: Awaitable[Any]) -> Any:
 class Driver:
     """One blocking call's coroutines. Several drivers, nested or on other threads, can share a scheduler."""
 
-    def __init__(self, scheduler: Scheduler, exclusive: Callable[[], AbstractContextManager[Any]]) -> None:
-        self._scheduler, self._exclusive = scheduler, exclusive
+    def __init__(self, turns: Turns) -> None:
+        self._scheduler, self._turns = turns.scheduler, turns
         self._roots: dict[_Task, None] = {}
         self._ready: deque[tuple[_Task, Any]] = deque()
         self._futures: dict[_Task, Future[Any]] = {}
@@ -58,7 +60,7 @@ class Driver:
         self, jobs: Iterator[tuple[Coroutine[Any, Any, Any], Clock]], concurrency: int
     ) -> Iterator[tuple[int, Any]]:
         """Yield each job's index and its result or exception, as it finishes."""
-        numbered = enumerate(jobs)
+        numbered, running = enumerate(jobs), nvtx.start_range("run", domain=DOMAIN)
         try:
             while True:
                 while len(self._roots) < concurrency and (job := next(numbered, None)):
@@ -67,28 +69,27 @@ class Driver:
                     self._ready.append((task, None))
                 if not self._roots:
                     return
-                with self._exclusive():
+                with self._turns.turn():
                     idle = not self._advance()
                 if idle:
                     wait(self._futures.values(), return_when=FIRST_COMPLETED)
                 while self._finished:
                     yield self._finished.popleft()
         finally:
-            with self._exclusive():
-                for task in list(self._roots):
-                    self._close(task)
-                self._ready.clear()
+            self._turns.between_steps(self._close_all)
+            nvtx.end_range(running)
 
     def _advance(self) -> bool:
         """Resume every coroutine that can go on, or else run a step. False if there is nothing to do but wait."""
         for task in [task for task, future in self._futures.items() if future.done()]:
             future = self._futures.pop(task)
-            self._ready.append((task, future.exception() or future.result()))
+            failure = CancelledError() if future.cancelled() else future.exception()
+            self._ready.append((task, failure or future.result()))
         if self._ready:
             while self._ready:
                 self._resume(*self._ready.popleft())
         elif self._scheduler.busy:
-            self._scheduler.step()
+            self._turns.step()
         else:
             return False
         return True
@@ -140,6 +141,11 @@ class Driver:
             self._ready.append((parent, outcome if isinstance(outcome, Exception) else results))
         else:
             task.clock.switch(self._phase(parent) or "wait")
+
+    def _close_all(self) -> None:
+        for task in list(self._roots):
+            self._close(task)
+        self._ready.clear()
 
     def _close(self, task: _Task) -> None:
         task.closed = True

@@ -2,53 +2,45 @@
 
 from __future__ import annotations
 
-import logging
 import os
-import threading
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
-from weakref import WeakValueDictionary
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
-import numpy as np
 import nvtx
 import torch
 from torch import Tensor
 
 from latentfuse.model.checkpoint import load_checkpoint
-from latentfuse.question import Output, Question, Solution, random_key
+from latentfuse.question import Output, Question, Solution
 from latentfuse.runtime.cache import Cache
 from latentfuse.runtime.context import Context
 from latentfuse.runtime.drafts import RUN_ENTRIES, Index, Notes
 from latentfuse.runtime.driver import Driver
 from latentfuse.runtime.gradient import Objective
-from latentfuse.runtime.memory import default_kv_tokens
+from latentfuse.runtime.jobs import Job, Method, Outcomes, answers, as_questions, collect, continuations
+from latentfuse.runtime.memory import pool_size
 from latentfuse.runtime.model import Model
-from latentfuse.runtime.prompts import Prompt, require_int
+from latentfuse.runtime.prompts import Prompt, as_prompts, require_int
 from latentfuse.runtime.requests import Scores
 from latentfuse.runtime.runner import Runner
 from latentfuse.runtime.scheduler import MAX_OUTPUTS, Scheduler
 from latentfuse.runtime.speculation import Speculator
 from latentfuse.runtime.timeline import DOMAIN, Clock, Timeline
+from latentfuse.runtime.turns import Turns
 from latentfuse.runtime.warm_up import warm_up
 
 Result = TypeVar("Result")
-logger = logging.getLogger("latentfuse")
 
 
-class Method(Protocol):
-    async def solve(self, question: Question, model: Model) -> Solution: ...
-
-
-class Learner(Protocol):
+@runtime_checkable
+class WaveMethod(Protocol):
     """A method that learns as it goes, and so hands `stream` its questions in waves."""
 
-    def in_waves(self, engine: Engine, questions: Sequence[Question], stream: Any) -> Iterator[tuple[int, Any]]: ...
+    def in_waves(self, engine: Engine, questions: Sequence[Question], stream: Any) -> Outcomes: ...
 
 
 class Engine:
@@ -68,13 +60,13 @@ class Engine:
     ) -> None:
         """`model` is a hub id, a folder or a loaded transformers model, whose weights are then shared, not copied."""
         if kv_tokens is not None:
-            require_int("kv_tokens", kv_tokens, 1, 2**31 - 1)
+            kv_tokens = require_int("kv_tokens", kv_tokens, 1, 2**31 - 1)
         if not 0 < gpu_memory_utilization <= 1:
             raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, not {gpu_memory_utilization}")
         began = time.perf_counter()
         self.checkpoint = checkpoint = load_checkpoint(model, tokenizer, dtype, device, batch_invariant)
         self.device, self.dtype, self.chat = checkpoint.device, checkpoint.dtype, checkpoint.chat
-        self.kv_tokens = kv_tokens or default_kv_tokens(checkpoint, gpu_memory_utilization)
+        self.kv_tokens = pool_size(checkpoint, kv_tokens, gpu_memory_utilization)
         self.startup = {"load": time.perf_counter() - began, "compile": 0.0, "capture": 0.0}
 
         runner = Runner(checkpoint.decoder, checkpoint.ops, self.kv_tokens, enforce_eager)
@@ -83,12 +75,12 @@ class Engine:
         )
         self._timeline = Timeline()
         self.scheduler = Scheduler(runner, Cache(self.kv_tokens), speculator, self._timeline)
-        self._lock = threading.RLock()
+        self._turns = Turns(self.scheduler)
         self.forget_drafts()
 
     @property
     def kv_tokens_used(self) -> int:
-        with self._lock:
+        with self._turns.turn():
             return self.kv_tokens - self.scheduler.cache.free
 
     def embed(self, ids: Sequence[int] | Tensor) -> Tensor:
@@ -112,7 +104,7 @@ class Engine:
 
     def generate(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Iterable[Prompt],
         max_new_tokens: int = 256,
         *,
         seed: int = 0,
@@ -123,40 +115,26 @@ class Engine:
 
         A prompt's draws depend on the seed, its tokens, and how many equal prompts come before it in the list.
         """
-        if isinstance(prompts, str | Context) or (isinstance(prompts, Tensor) and prompts.ndim == 1):
-            prompts = [prompts]
-        seen: Counter[int] = Counter()
-        notes: WeakValueDictionary[int, Notes] = WeakValueDictionary()  # equal prompts draft from each other
-
-        async def continuation(prompt: Prompt, model: Model) -> Output:
-            context = model.context(prompt)
-            identity = random_key(len(context), context.token_ids())
-            seen[identity] += 1
-            model.notes = notes.setdefault(identity, model.notes)
-            key = random_key(seed, identity, seen[identity])
-            return await model.generate(context, **{"max_new_tokens": max_new_tokens, "key": key, **decoding})
-
-        jobs = ((f"prompt {i}", partial(continuation, prompt)) for i, prompt in enumerate(prompts))
-        return _collect(self._drive(jobs, MAX_OUTPUTS), "prompt", return_exceptions)
+        jobs = continuations(as_prompts(prompts), seed, {"max_new_tokens": max_new_tokens, **decoding})
+        return collect(self._drive(jobs, MAX_OUTPUTS), "prompt", return_exceptions)
 
     def solve(
         self,
         questions: Iterable[str | Question | Any],
-        method: Method | Learner,
+        method: Method | WaveMethod,
         *,
         concurrency: int | None = None,
         return_exceptions: bool = False,
         **settings: Any,
     ) -> list[Solution]:
         """Answer each question. `settings` are `Question`'s: max_new_tokens, seed, instruction, system, thinking."""
-        questions = [questions] if isinstance(questions, str | Question) else questions
-        asked = [replace(_question(question), **settings) for question in questions]
-        return _collect(self.stream(asked, method, concurrency), "question", return_exceptions)
+        asked = [replace(question, **settings) for question in as_questions(questions)]
+        return collect(self.stream(asked, method, concurrency), "question", return_exceptions)
 
     def stream(
         self,
-        questions: Iterable[Question],
-        method: Method | Learner,
+        questions: Iterable[str | Question | Any],
+        method: Method | WaveMethod,
         concurrency: int | None = None,
         on_text: Callable[[int, str], None] | None = None,
         keep_drafts: bool = False,
@@ -166,50 +144,22 @@ class Engine:
         It starts with no drafts, so that its latency owes nothing to earlier answers, unless `keep_drafts` says
         that it goes on with the same run.
         """
-        if isinstance(method, type) or not (hasattr(method, "solve") or hasattr(method, "in_waves")):
+        if isinstance(method, type) or not (hasattr(method, "solve") or isinstance(method, WaveMethod)):
             raise TypeError(f"method must be an instance with an async solve(question, model), like LTPO(): {method!r}")
-        if concurrency is None:
-            concurrency = 256 if self.device.type == "cuda" else 32
-        require_int("concurrency", concurrency, 1)
+        usual = 256 if self.device.type == "cuda" else 32
+        at_once = require_int("concurrency", usual if concurrency is None else concurrency, 1)
         if not keep_drafts:
             self.forget_drafts()
-        if hasattr(method, "in_waves"):
-            asked = list(questions)
+        if not isinstance(method, WaveMethod):
+            return self._answer(as_questions(questions), method, at_once, on_text)
+        asked = list(as_questions(questions))
 
-            def wave(part: range, snapshot: Method) -> Iterator[tuple[int, Solution | Exception]]:
-                show = (lambda index, text: on_text(part[index], text)) if on_text else None
-                for index, outcome in self.stream(asked[part.start : part.stop], snapshot, concurrency, show, True):
-                    yield part[index], outcome
+        def wave(part: range, snapshot: Method) -> Outcomes:
+            show = (lambda index, text: on_text(part[index], text)) if on_text else None
+            for index, outcome in self._answer(asked[part.start : part.stop], snapshot, at_once, show):
+                yield part[index], outcome
 
-            return method.in_waves(self, asked, wave)
-
-        owner = self._model()
-
-        @lru_cache(maxsize=8)
-        def preamble(system: str | None, thinking: bool) -> Context:
-            return owner.context(self.chat.preamble(system, thinking))
-
-        async def answer(index: int, question: Question, model: Model) -> Solution:
-            model.preamble = preamble(question.system, question.thinking)
-            model.on_text = partial(on_text, index) if on_text else None
-            solution = await method.solve(question, model)
-            if not isinstance(solution, Solution):
-                raise TypeError(f"{type(method).__name__}.solve must return a Solution, not {type(solution).__name__}")
-            model.show(solution.text, complete=True)
-            trace = _plain(solution.trace)
-            model.clock.switch(None)
-            phases, tokens = model.clock.seconds, model.account.generated_tokens
-            return replace(solution, trace=trace, seconds=sum(phases.values()), generated_tokens=tokens, phases=phases)
-
-        def outcomes(concurrency: int) -> Iterator[tuple[int, Solution | Exception]]:
-            jobs = ((f"question {q.id or i}", partial(answer, i, q)) for i, q in enumerate(questions))
-            try:
-                yield from self._drive(jobs, concurrency, check_values=False)
-            finally:
-                with self._lock:
-                    owner.free_contexts()
-
-        return outcomes(concurrency)
+        return method.in_waves(self, asked, wave)
 
     def run(self, job: Callable[[Model], Awaitable[Result]]) -> Result:
         """Run one coroutine on the engine, with the `model` that a method gets."""
@@ -220,19 +170,20 @@ class Engine:
 
     def forget_drafts(self) -> None:
         """Empty the index of earlier answers that drafts are taken from."""
-        self._drafts = Index(RUN_ENTRIES)
-        if self.scheduler.speculator:
-            self.scheduler.speculator.restart()
+        with self._turns.turn():
+            self._drafts = Index(RUN_ENTRIES)
+            if self.scheduler.speculator:
+                self.scheduler.speculator.restart()
 
     def warm_up(self) -> None:
         """Compile and capture now what would otherwise be on first use, and note the times in `startup`."""
-        with self._exclusive(), nvtx.annotate("warm-up", domain=DOMAIN):
+        with self._turns.turn(), nvtx.annotate("warm-up", domain=DOMAIN):
             self.startup.update(warm_up(self.scheduler))
 
     @contextmanager
     def pool_released(self) -> Iterator[None]:
         """Lend a GPU's KV memory to other work, such as training. Contexts stay valid; no request can run meanwhile."""
-        with self._exclusive():
+        with self._turns.turn():
             if self.device.type != "cuda":
                 yield
                 return
@@ -242,7 +193,7 @@ class Engine:
 
     def profile(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
         """Write a timeline of the enclosed calls, which opens in Perfetto."""
-        return self._timeline.record(Path(path), self.device)
+        return self._timeline.record(Path(path), self.device, self._turns.turn)
 
     def phase_seconds(self) -> dict[str, float]:
         """The last profile's time by phase."""
@@ -254,9 +205,14 @@ class Engine:
     def _model(self, label: str = "", check_values: bool = True) -> Model:
         return Model(self.checkpoint, self.scheduler, Notes(self._drafts), Clock(self._timeline, label), check_values)
 
-    def _drive(
-        self, jobs: Iterable[tuple[str, Callable[[Model], Awaitable[Any]]]], concurrency: int, check_values: bool = True
-    ) -> Iterator[tuple[int, Any]]:
+    def _answer(self, questions: Iterable[Question], method: Method, concurrency: int, on_text: Any) -> Outcomes:
+        owner = self._model()
+        try:
+            yield from self._drive(answers(questions, method, owner, on_text), concurrency, check_values=False)
+        finally:
+            self._turns.between_steps(owner.free_contexts)
+
+    def _drive(self, jobs: Iterable[Job], concurrency: int, check_values: bool = True) -> Outcomes:
         async def tidily(job: Callable[[Model], Awaitable[Any]], model: Model) -> Any:
             try:
                 return await job(model)
@@ -265,51 +221,4 @@ class Engine:
                 raise
 
         models = ((job, self._model(label, check_values)) for label, job in jobs)
-        running = nvtx.start_range("run", domain=DOMAIN)
-        try:
-            started = ((tidily(job, model), model.clock) for job, model in models)
-            yield from Driver(self.scheduler, self._exclusive).run(started, concurrency)
-        finally:
-            nvtx.end_range(running)
-
-    @contextmanager
-    def _exclusive(self) -> Iterator[None]:
-        with self._lock, torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
-            yield
-
-
-def _question(question: Any) -> Question:
-    if isinstance(question, Question):
-        return question
-    text = question if isinstance(question, str) else getattr(question, "text", None)
-    if not isinstance(text, str):
-        raise TypeError(f"a question is a string, or has .text, not {type(question).__name__}")
-    return Question(text, tuple(getattr(question, "choices", None) or ()), str(getattr(question, "id", "")))
-
-
-def _collect(outcomes: Iterator[tuple[int, Any]], noun: str, return_exceptions: bool) -> list[Any]:
-    """All results in order. One failure is reported at once, but raised only when its neighbours are done."""
-    results: dict[int, Any] = {}
-    failed: list[int] = []
-    for index, outcome in outcomes:
-        results[index] = outcome
-        if isinstance(outcome, Exception) and not return_exceptions:
-            if not failed:
-                logger.warning("%s %d failed: %s", noun, index, outcome)
-            failed.append(index)
-    ordered = [results[index] for index in range(len(results))]
-    if failed:
-        error = ordered[min(failed)]
-        error.results = ordered
-        error.add_note(f"This is {noun} {min(failed)} of {len(ordered)}. The error's `results` lists every outcome.")
-        raise error
-    return ordered
-
-
-def _plain(value: Any) -> Any:
-    """A trace as JSON values."""
-    if isinstance(value, Tensor | np.ndarray | np.generic):
-        return value.tolist()
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+        return Driver(self._turns).run(((tidily(job, model), model.clock) for job, model in models), concurrency)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 from weakref import WeakKeyDictionary
@@ -13,7 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
+from latentfuse.model.decoder import Decoder
 from latentfuse.runtime.batch import Batch
 from latentfuse.runtime.context import Context
 from latentfuse.runtime.linear import Linear, project
@@ -46,14 +49,28 @@ class _KernelProducts(TorchFunctionMode):
         return product if bias is None else product + bias
 
 
+def backward_bytes(decoder: Decoder, count: int, rows: int, prompt: int) -> int:
+    """About the most that `count` candidates of `rows` rows hold while they are differentiated."""
+    spec, inner = decoder.spec, len(decoder.weights.layers[0].gate_up) // 2
+    layers, keys = len(spec.layers), prompt + rows
+    activations = rows * (layers * (3 * inner + 5 * spec.hidden) + 2 * spec.vocabulary)
+    attention = keys * (2 * spec.kv_heads * spec.head_dim + rows * spec.heads)
+    return 4 * count * (activations + attention * (3 if _recomputes(count, prompt) else layers))
+
+
+def _recomputes(count: int, prompt: int) -> bool:
+    """Whether attention runs again in backward, in place of keeping every layer's KV for every candidate."""
+    return count > 1 and count * prompt > PASS_SLOTS
+
+
 def differentiable_scores(runner: Runner, tables: list[Ints], candidates: Tensor) -> tuple[Tensor, Tensor]:
-    """Logits and final hidden states, in fp32, of [B, n, hidden] candidates, each after the slots of its table."""
+    """Logits and final hidden states, in fp32, of [B, n, hidden] candidates, after one table's slots or B tables'."""
     count, rows, _ = candidates.shape
     longest = max(map(len, tables))
     padded = np.stack([np.pad(table, (longest - len(table), 0), constant_values=-1) for table in tables])
     slots = to_device(padded.astype(np.int64), runner.device)
-    present = torch.cat([slots >= 0, slots.new_ones(count, rows, dtype=torch.bool)], 1)
-    positions = (present.cumsum(1) - 1)[:, longest:].flatten()
+    present = torch.cat([slots >= 0, slots.new_ones(len(slots), rows, dtype=torch.bool)], 1)
+    positions = (present.cumsum(1) - 1)[:, longest:].expand(count, -1).flatten()
     columns = torch.arange(longest + rows, device=runner.device)
     distance = columns[longest:, None] - columns
     masks = {
@@ -66,7 +83,13 @@ def differentiable_scores(runner: Runner, tables: list[Ints], candidates: Tensor
         q, k, v = (
             part.unflatten(0, (count, rows)).transpose(1, 2).float() for part in rotated_qkv(x, layer, positions)
         )
-        past_k, past_v = runner.kv[index][:, :, stored].masked_fill(unset, 0).transpose(1, 2)
+        past = runner.kv[index][:, :, stored].masked_fill(unset, 0).transpose(1, 2)
+        if _recomputes(count, longest):
+            return checkpoint(mix, layer, q, k, v, past, use_reentrant=False, preserve_rng_state=False)
+        return mix(layer, q, k, v, past)
+
+    def mix(layer: Attention, q: Tensor, k: Tensor, v: Tensor, past: Tensor) -> Tensor:
+        past_k, past_v = past.expand(-1, count, -1, -1, -1)
         # A group's queries stand in a row, so that its keys are never copied for each of them.
         grouped = q.reshape(count, layer.kv_heads, -1, layer.head_dim) * layer.scale
         weights = (grouped @ torch.cat([past_k, k], 2).mT).unflatten(2, (-1, rows))
@@ -93,9 +116,11 @@ class _Differentiated(Request[Result]):
         super().__init__(context)
         self._candidates, self._top_k, self._runner = candidates, top_k, runner
 
-    @property
-    def _tables(self) -> list[Ints]:
-        return [self._table] * len(self._candidates)
+    @contextmanager
+    def _autograd(self) -> Iterator[None]:
+        """The step may be another thread's, so none of its modes apply."""
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(self._runner.device.type, enabled=False):
+            yield
 
 
 class DifferentiableScore(_Differentiated[Scores]):
@@ -103,8 +128,8 @@ class DifferentiableScore(_Differentiated[Scores]):
 
     def launched(self, step: Step | None) -> None:
         if not self._unfilled:
-            with torch.enable_grad():
-                self.finish(_scores(*differentiable_scores(self._runner, self._tables, self._candidates), self._top_k))
+            with self._autograd():
+                self.finish(_scores(*differentiable_scores(self._runner, [self._table], self._candidates), self._top_k))
 
 
 class Gradient(_Differentiated[tuple[Tensor, Tensor]]):
@@ -131,9 +156,17 @@ class Gradient(_Differentiated[tuple[Tensor, Tensor]]):
         self._peers.clear()
         # torch's rounding depends on a pass's shape, so where results must not depend on the batch, each runs alone.
         alone = getattr(self._runner.ops, "batch_invariant", True)
-        with torch.inference_mode(False), torch.enable_grad():
-            for group in ([peer] for peer in peers) if alone else self._passes(peers):
-                self._differentiate(group)
+        groups = deque([[peer] for peer in peers] if alone else self._passes(peers))
+        while groups:
+            group = groups.popleft()
+            try:
+                with self._autograd():
+                    self._differentiate(group)
+            except Exception as error:  # one request's objective, or too little memory beside the pool for them all
+                if len(group) > 1:
+                    groups += group[::2], group[1::2]
+                else:  # a traceback holds the activations
+                    group[0].finish(error.with_traceback(None) if isinstance(error, torch.OutOfMemoryError) else error)
 
     @staticmethod
     def _passes(requests: list[Gradient]) -> Iterator[list[Gradient]]:
@@ -151,20 +184,13 @@ class Gradient(_Differentiated[tuple[Tensor, Tensor]]):
     def _differentiate(self, group: list[Gradient]) -> None:
         sizes = [len(request._candidates) for request in group]
         candidates = torch.cat([request._candidates for request in group]).requires_grad_()
-        outputs = differentiable_scores(self._runner, [table for it in group for table in it._tables], candidates)
-        values: dict[Gradient, Tensor] = {}
-        for request, logits, hidden in zip(group, *(output.split(sizes) for output in outputs), strict=True):
-            try:
-                values[request] = request._evaluate(_scores(logits, hidden, request._top_k))
-            except Exception as error:  # it fails its own request alone
-                request.finish(error)
-        if values:
-            [gradients] = torch.autograd.grad(
-                [value.sum() for value in values.values()], candidates, materialize_grads=True
-            )
-            for request, gradient in zip(group, gradients.split(sizes), strict=True):
-                if request in values:
-                    request.finish((values[request].detach(), gradient))
+        tables = [it._table for it in group for _ in range(len(it._candidates) if len(group) > 1 else 1)]
+        outputs = differentiable_scores(self._runner, tables, candidates)
+        parts = zip(group, *(output.split(sizes) for output in outputs), strict=True)
+        values = [request._evaluate(_scores(logits, hidden, request._top_k)) for request, logits, hidden in parts]
+        [gradients] = torch.autograd.grad([value.sum() for value in values], candidates, materialize_grads=True)
+        for request, value, gradient in zip(group, values, gradients.split(sizes), strict=True):
+            request.finish((value.detach(), gradient))
 
     def _evaluate(self, scores: Scores) -> Tensor:
         values, count = self._objective(scores), len(self._candidates)

@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import Future
 from copy import copy
 from dataclasses import dataclass, field
+from numbers import Integral
+from operator import index
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -20,7 +22,8 @@ from latentfuse.runtime.context import Context
 from latentfuse.runtime.drafts import Notes
 from latentfuse.runtime.driver import Wait
 from latentfuse.runtime.generation import Decoding, Feedback, Generate
-from latentfuse.runtime.gradient import DifferentiableScore, Gradient, Objective
+from latentfuse.runtime.gradient import DifferentiableScore, Gradient, Objective, backward_bytes
+from latentfuse.runtime.memory import require_memory
 from latentfuse.runtime.prompts import Prompt, PromptReader, require_int
 from latentfuse.runtime.requests import Prefill, Request, Score, Scores
 from latentfuse.runtime.scheduler import Scheduler
@@ -67,21 +70,20 @@ class Model:
 
     def embed(self, ids: Sequence[int] | Tensor) -> Tensor:
         """[n, hidden] in the model's dtype, as transformers' `inputs_embeds`."""
-        return self.checkpoint.embed(self._reader.id_tensor(ids))
+        return self._reader.embed(ids)
 
     def context(self, *parts: Prompt) -> Context:
         """A context that is computed when first used, in the same step as the request that uses it."""
         shared, first = self.preamble, parts[0] if parts else None
         if shared and isinstance(first, list) and first[: len(shared)] == shared.inputs:
             parts = (shared, first[len(shared) :], *parts[1:])
-        return self._own(self._reader.context(parts), parts)
+        return self._own(self._reader.context(parts), _known(parts))
 
     async def prefill(self, *parts: Prompt, hidden_states: bool = False) -> Context:
         """Compute a context now. Its `hidden_states` cover the positions after a leading Context."""
-        known = len(parts[0]) if parts and isinstance(parts[0], Context) else 0
-        context = self._nonempty(parts)
-        if hidden_states:  # they come only from rows that this request computes, so none can be the preamble's
-            context = self._own(self._reader.context(parts), parts)
+        known = _known(parts)
+        # Hidden states come only from rows that this request computes, so none can be the preamble's.
+        context = _nonempty(self._own(self._reader.context(parts), known) if hidden_states else self.context(*parts))
         self._reader.require_room(len(context))
         if hidden_states and len(context) == known:
             raise ValueError("hidden_states=True needs new tokens or vectors after the context")
@@ -99,8 +101,10 @@ class Model:
 
         If the candidates require a gradient, autograd can differentiate every field of the scores.
         """
-        context, rows = self._candidates(context, candidates, top_k)
-        if isinstance(candidates, Tensor) and candidates.requires_grad and torch.is_grad_enabled():
+        candidates = self._reader.candidates(candidates)
+        differentiable = candidates.requires_grad and torch.is_grad_enabled()
+        context, rows, top_k = self._scoring(context, candidates, top_k, logits, differentiable)
+        if differentiable:
             tracked = candidates.to(rows, copy=True)
             return await self._submit(DifferentiableScore(context, tracked, top_k, self._scheduler.runner))
         return await self._submit(Score(context, rows, top_k, logits, hidden_states))
@@ -109,13 +113,13 @@ class Model:
         self, context: Prompt, candidates: Tensor, objective: Objective | None = None, top_k: int = 10
     ) -> tuple[Tensor, Tensor]:
         """The candidates' [G] `objective(scores)`, by default their confidence, and its [G, n, hidden] gradient."""
-        context, rows = self._candidates(context, candidates, top_k)
+        context, rows, top_k = self._scoring(context, self._reader.candidates(candidates), top_k, True, True)
         objective = objective or (lambda scores: scores.confidence)
         return await self._submit(Gradient(context, rows, top_k, self._scheduler.runner, objective))
 
     async def last(self, *parts: Prompt) -> tuple[Tensor, Tensor]:
         """The logits [vocabulary] and final hidden state [hidden] at a prompt's last position."""
-        context = self._nonempty(parts)
+        context = _nonempty(self.context(*parts))
         row = context.last_input()
         vector = row if isinstance(row, Tensor) else self.embed(row)
         scores = await self.score(context.cut(len(context) - 1), vector[None], 1, logits=True, hidden_states=True)
@@ -130,7 +134,7 @@ class Model:
         top_p: float = 1.0,
         top_k: int = 0,
         key: int = 0,
-        stop_ids: Iterable[int] | None = None,
+        stop_ids: Iterable[int] | int | None = None,
         hidden_states: int = 0,
         keep_context: bool = False,
         feedback: Feedback | None = None,
@@ -142,19 +146,10 @@ class Model:
         `stop_ids` replaces the checkpoint's. `process(tokens so far, logits)` may edit each row of logits in place.
         `final` marks the generation that is the method's answer, so that it is streamed.
         """
-        require_int("max_new_tokens", max_new_tokens, 1)
-        require_int("top_k", top_k, 0)
-        require_int("hidden_states", hidden_states, 0)
-        require_int("key", key, 0, 2**63 - 1)
-        if not 0 <= temperature < math.inf:
-            raise ValueError(f"temperature must be 0 (greedy) or a positive number, not {temperature}")
-        if not 0 < top_p <= 1:
-            raise ValueError(f"top_p must be above 0 and at most 1, not {top_p}")
-        prompt = self._nonempty(parts)
-        stops = self.stop_ids if stop_ids is None else frozenset(map(int, stop_ids))
-        # Below this, dividing by the temperature overflows; the draw would be the argmax anyway.
-        temperature = temperature if temperature > 1e-12 else 0.0
-        sampling = Sampling(temperature, top_p, min(top_k, self.checkpoint.decoder.spec.vocabulary), key)
+        max_new_tokens = require_int("max_new_tokens", max_new_tokens, 1)
+        hidden_states = max_new_tokens if hidden_states is True else require_int("hidden_states", hidden_states, 0)
+        sampling, stops = self._sampling(temperature, top_p, top_k, key), self._stops(stop_ids)
+        prompt = _nonempty(self.context(*parts))
 
         def stream(ids: list[int]) -> None:
             self.show(self.chat.decode([token for token in ids if token not in stops]))
@@ -165,7 +160,7 @@ class Model:
         output = await self._submit(Generate(prompt, decoding, self.checkpoint, self.notes))
         self.account.generated_tokens += len(output.token_ids)
         if keep_context:
-            self._own(output.context, [prompt.cut(len(prompt) - 1)])
+            self._own(output.context, len(prompt) - 1)
         return output
 
     async def gather(self, awaitables: Iterable[Awaitable[Result]]) -> list[Result]:
@@ -188,27 +183,53 @@ class Model:
         for context in self.account.contexts:
             context.cache.evict(context.residence)
 
-    def _own(self, context: Context, parts: Sequence[Prompt]) -> Context:
-        """Note the contexts that stand after a leading Context among `parts` as this question's."""
-        known = len(parts[0]) if parts and isinstance(parts[0], Context) else 0
+    def _own(self, context: Context, known: int) -> Context:
+        """Note its links from position `known` on as this question's."""
         node: Context | None = context
         while node is not None and node.start >= known:
             self.account.contexts.add(node)
             node = node.parent
         return context
 
-    def _candidates(self, prompt: Prompt, candidates: Tensor, top_k: int) -> tuple[Context, Tensor]:
-        require_int("top_k", top_k, 1, self.checkpoint.decoder.spec.vocabulary)
-        context, rows = self.context(prompt), self._reader.vectors(candidates, "candidates", "G, n")
-        self._reader.require_room(len(context), rows.shape[1], "a candidate's rows")
-        return context, rows
+    def _scoring(
+        self, prompt: Prompt, candidates: Tensor, top_k: int, logits: bool, differentiable: bool
+    ) -> tuple[Context, Tensor, int]:
+        """The context, a private copy of the candidates and `top_k`, if the request can fit."""
+        decoder, (count, rows, hidden) = self.checkpoint.decoder, candidates.shape
+        context, top_k = self.context(prompt), require_int("top_k", top_k, 1, decoder.spec.vocabulary)
+        self._reader.require_room(len(context), rows, "a candidate's rows")
+        size = 8 * count * rows * (hidden + 2 * top_k + logits * decoder.spec.vocabulary)  # in parts, and then joined
+        size += backward_bytes(decoder, count, rows, len(context)) if differentiable else 0
+        what = "gradients" if differentiable else "logits" if logits else f"top_k={top_k:,} scores"
+        require_memory(f"{what} for {count:,} candidates of {rows:,} rows", size, self.device, "pass fewer at once")
+        return context, self._reader.private(candidates, "candidates"), top_k
 
-    def _nonempty(self, parts: Sequence[Prompt]) -> Context:
-        context = self.context(*parts)
-        if not len(context):
-            raise ValueError("the prompt is empty; give it at least one token or vector")
-        return context
+    def _sampling(self, temperature: float, top_p: float, top_k: int, key: int) -> Sampling:
+        if temperature is None or not 0 <= temperature < math.inf:
+            raise ValueError(f"temperature must be 0 (greedy) or a positive number, not {temperature}")
+        if top_p is None or not 0 < top_p <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1, not {top_p}")
+        top_k = min(require_int("top_k", top_k, 0), self.checkpoint.decoder.spec.vocabulary)
+        # Below this, dividing by the temperature overflows; the draw would be the argmax anyway.
+        temperature = float(temperature) if temperature > 1e-12 else 0.0
+        return Sampling(temperature, float(top_p), top_k, require_int("key", key, 0, 2**63 - 1))
+
+    def _stops(self, stop_ids: Any) -> frozenset[int]:
+        if stop_ids is None:
+            return self.stop_ids
+        return frozenset(map(index, [stop_ids] if isinstance(stop_ids, Integral) else stop_ids))
 
     def _submit(self, request: Request[Any]) -> Request[Any]:
         request.phase = self._phase or request.phase
         return request
+
+
+def _known(parts: Sequence[Prompt]) -> int:
+    """The length of a leading Context."""
+    return len(parts[0]) if parts and isinstance(parts[0], Context) else 0
+
+
+def _nonempty(context: Context) -> Context:
+    if not len(context):
+        raise ValueError("the prompt is empty; give it at least one token or vector")
+    return context

@@ -1,6 +1,7 @@
-"""Checks what callers pass as prompts, and turns it into contexts."""
+"""Checks what callers pass as prompts and candidates, and turns it into contexts and tensors."""
 
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -11,15 +12,29 @@ from torch import Tensor
 from latentfuse.model.checkpoint import Checkpoint
 from latentfuse.runtime.cache import Cache
 from latentfuse.runtime.context import Context, Inputs
+from latentfuse.runtime.memory import require_memory
 from latentfuse.runtime.step import to_device
 
 Prompt = str | Sequence[int] | Tensor | np.ndarray | Context
+MAX_ROWS = 1 << 20  # of one call's candidates
 
 
-def require_int(name: str, value: Any, least: int, most: int | None = None) -> None:
+def require_int(name: str, value: Any, least: int, most: int | None = None) -> int:
     if not isinstance(value, Integral) or int(value) < least or (most is not None and int(value) > most):
         bounds = f"of at least {least}" if most is None else f"from {least} to {most:,}"
         raise ValueError(f"{name} must be an integer {bounds}, not {value!r}")
+    return int(value)
+
+
+def as_prompts(prompts: Any) -> Iterable[Prompt]:
+    """Several prompts, from several or from one."""
+    if isinstance(prompts, Tensor) or (isinstance(prompts, np.ndarray) and np.issubdtype(prompts.dtype, np.number)):
+        one = prompts.ndim <= 1 + _is_floating(prompts)
+    elif isinstance(prompts, list | tuple):
+        one = bool(prompts) and isinstance(prompts[0], Integral)
+    else:
+        one = isinstance(prompts, str | Context | Mapping)  # a tokenizer's output is refused, not read as its keys
+    return [prompts] if one else prompts
 
 
 class PromptReader:
@@ -32,10 +47,10 @@ class PromptReader:
         context = Context(self._cache, [])
         for index, part in enumerate(parts):
             if not isinstance(part, Context):
-                inputs = self._inputs(part, at_start=not len(context))
+                inputs = self._inputs(part, len(context))
                 context = Context(self._cache, inputs, context) if len(inputs) else context
             elif part.cache is not self._cache:
-                raise ValueError("this Context belongs to another Engine")
+                raise ValueError("this Context belongs to another Engine, or was unpickled; prefill its prompt again")
             elif index:
                 raise ValueError("a Context can only come first in a prompt, as its KV depends on what precedes it")
             else:
@@ -51,48 +66,85 @@ class PromptReader:
             slots = f"{prompt + extra:,} KV slots but the pool has {self._cache.size:,}"
             raise ValueError(f"{need} needs {slots}; raise kv_tokens, or {shorten}")
 
-    def vectors(self, vectors: Any, name: str, axes: str) -> Tensor:
-        """A private fp32 copy on the device, so that later edits in place change nothing here."""
-        vectors = torch.as_tensor(vectors)
-        shape = f"[{axes}, {self._spec.hidden}]"
-        if vectors.ndim != axes.count(",") + 2 or vectors.shape[-1] != self._spec.hidden:
-            raise ValueError(f"{name} must have the shape {shape}, not {list(vectors.shape)}")
-        if not vectors.is_floating_point():
-            raise ValueError(f"{name} must be floating-point {shape}, not {vectors.dtype}")
-        if vectors.ndim == 3 and not vectors.numel():
-            raise ValueError(f"{name} of shape {list(vectors.shape)} are empty")
+    def candidates(self, candidates: Any) -> Tensor:
+        """[G, n, hidden], checked by shape alone: nothing is copied, and its graph is kept."""
+        listed = isinstance(candidates, list | tuple) and candidates and isinstance(candidates[0], Tensor)
+        rows = self._shaped(torch.stack(candidates) if listed else candidates, "candidates", "G", "n")
+        if not rows.numel():
+            raise ValueError(f"candidates of shape {list(rows.shape)} are empty")
+        if (count := rows.shape[0] * rows.shape[1]) > MAX_ROWS:
+            raise ValueError(f"candidates have {count:,} rows (G * n) but a call takes {MAX_ROWS:,}; pass fewer")
+        return rows
+
+    def private(self, vectors: Tensor, name: str) -> Tensor:
+        """An fp32 copy on the device, so that later edits in place change nothing here."""
         copy = vectors.detach().to(self._checkpoint.device, torch.float32, copy=True).contiguous()
         if (self._check_values or not copy.is_cuda) and not copy.isfinite().all():
-            place = (~copy.isfinite()).nonzero()[0].tolist()
-            raise ValueError(f"{name} hold {'NaN' if copy[tuple(place)].isnan() else 'an infinity'} at index {place}")
+            place = np.unravel_index(int(copy.isfinite().byte().argmin()), copy.shape)
+            kind = "NaN" if copy[place].isnan() else "an infinity"
+            raise ValueError(f"{name} hold {kind} at index {[int(index) for index in place]}")
         return copy
 
-    def id_tensor(self, ids: Any) -> Tensor:
-        """Ids of any shape, on the device."""
-        if isinstance(ids, Tensor) and ids.is_cuda and not self._check_values:
-            return ids
-        return to_device(self._ids(ids), self._checkpoint.device)
+    def embed(self, ids: Any) -> Tensor:
+        """Ids of any shape to their vectors."""
+        if isinstance(ids, Tensor) and ids.is_cuda and not (self._check_values or ids.is_floating_point()):
+            inside = ids.clamp(0, self._spec.vocabulary - 1)  # an index past the table would ruin the CUDA context
+            return self._checkpoint.embed(inside).masked_fill((inside != ids)[..., None], torch.nan)
+        array, device = self._ids(ids), self._checkpoint.device
+        require_memory(f"{array.size:,} embeddings", array.size * self._spec.hidden * 4, device, "embed fewer at once")
+        return self._checkpoint.embed(to_device(self._known(array), device))
 
-    def _inputs(self, part: Any, at_start: bool) -> Inputs:
+    def _inputs(self, part: Any, start: int) -> Inputs:
         if isinstance(part, str):
-            part = self._checkpoint.chat.encode(part, at_start)
-        if not isinstance(part, Tensor | np.ndarray | Sequence):
-            raise TypeError(f"a prompt is text, token ids, vectors or a Context, not {type(part).__name__}")
-        if isinstance(part, Tensor | np.ndarray) and part.ndim > 1 and torch.as_tensor(part).is_floating_point():
-            return self.vectors(part, "prompt vectors", "n")
+            part = self._checkpoint.chat.encode(part, at_start=not start)
+        if not isinstance(part, Tensor | np.ndarray | Sequence) or isinstance(part, bytes):
+            hint = "; pass its input_ids" if isinstance(part, Mapping) and "input_ids" in part else ""
+            raise TypeError(f"a prompt is text, token ids, vectors or a Context, not {type(part).__name__}{hint}")
+        if isinstance(part, Tensor | np.ndarray):
+            floating = _is_floating(part)
+            if part.ndim == 2 + floating and len(part) == 1:  # a batch of one, as transformers makes
+                part = part[0]
+            if floating and part.ndim > 1:
+                vectors = self._shaped(part, "prompt vectors", "n")
+                self._require_context(start + len(vectors))
+                return self.private(vectors, "prompt vectors")
+        if getattr(part, "ndim", 1):
+            self._require_context(start + len(part))
         ids = self._ids(part)
         if ids.ndim != 1:
             raise ValueError(f"a prompt's token ids must be 1-D, not of shape {list(ids.shape)}; pass each row apart")
-        return ids.tolist()
+        return self._known(ids).tolist()
+
+    def _require_context(self, length: int) -> None:
+        """Before anything is copied. The pool's turn comes later, when the whole request's need is known."""
+        if length > self._spec.context_length:
+            self.require_room(length)
+
+    def _shaped(self, vectors: Any, name: str, *axes: str) -> Tensor:
+        vectors, shape = torch.as_tensor(vectors), f"[{', '.join(axes)}, {self._spec.hidden}]"
+        if vectors.ndim != len(axes) + 1 or vectors.shape[-1] != self._spec.hidden:
+            raise ValueError(f"{name} must have the shape {shape}, not {list(vectors.shape)}")
+        if not vectors.is_floating_point():
+            raise ValueError(f"{name} must be floating-point {shape}, not {vectors.dtype}")
+        return vectors
 
     def _ids(self, ids: Any) -> np.ndarray:
         if isinstance(ids, Tensor) and ids.is_floating_point():
             raise ValueError(
                 f"expected integer token ids or [n, {self._spec.hidden}] vectors, not {list(ids.shape)} floats"
             )
-        array = np.array(ids.cpu().numpy() if isinstance(ids, Tensor) else ids)
+        if isinstance(ids, str):
+            raise TypeError("expected token ids, not text; get them from chat.encode(text)")
+        array = np.asarray(ids.cpu() if isinstance(ids, Tensor) else ids)
         if array.size and array.dtype.kind not in "iu":
-            raise ValueError(f"token ids must be integers, not {array.ravel().tolist()[0]!r}")
-        if len(outside := array[(array < 0) | (array >= self._spec.vocabulary)]):
+            raise ValueError(f"token ids must be integers, not {reprlib.repr(array.item(0))}")
+        return array
+
+    def _known(self, ids: np.ndarray) -> np.ndarray:
+        if len(outside := ids[(ids < 0) | (ids >= self._spec.vocabulary)]):
             raise ValueError(f"token id {outside[0]} is outside the vocabulary of {self._spec.vocabulary:,} tokens")
-        return array.astype(np.int64)
+        return ids.astype(np.int64)
+
+
+def _is_floating(array: Tensor | np.ndarray) -> bool:
+    return array.is_floating_point() if isinstance(array, Tensor) else array.dtype.kind == "f"

@@ -4,7 +4,7 @@ import json
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -52,22 +52,29 @@ class Timeline:
             self._events.append({"ph": "X", "pid": 1, "tid": thread, "name": name, **times, "args": details})
 
     @contextmanager
-    def record(self, path: Path, device: torch.device) -> Iterator[None]:
+    def record(
+        self, path: Path, device: torch.device, turn: Callable[[], AbstractContextManager[None]]
+    ) -> Iterator[None]:
+        """`turn` keeps other threads' steps out, and makes the engine's GPU the current one."""
+        if self._origin:
+            raise RuntimeError("this engine is already being profiled; profiles cannot overlap")
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("w", encoding="utf-8") as file:  # fails before the work, not after it
-            Mark(device).wait()
-            self._origin = origin = Mark(device)
-            self._events, self._steps, self._tracks = [], [], {"steps": 0}
+            with turn():
+                Mark(device).wait()
+                self._origin = origin = Mark(device)
+                self._events, self._steps, self._tracks = [], [], {"steps": 0}
             try:
                 yield
             finally:
-                self._add_steps(origin)
+                with turn():
+                    self._add_steps(origin)
+                    events, self._origin, self._events, self._steps = self._events, None, [], []
                 names = [
                     {"ph": "M", "pid": 1, "tid": thread, "name": "thread_name", "args": {"name": track}}
                     for track, thread in self._tracks.items()
                 ]
-                json.dump({"traceEvents": names + self._events}, file)
-                self._origin, self._events, self._steps = None, [], []
+                json.dump({"traceEvents": names + events}, file)
 
     def _add_steps(self, origin: Mark) -> None:
         """A step's time on the device is split among its phases by their rows."""

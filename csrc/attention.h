@@ -2,128 +2,10 @@
 //
 // A row's keys are cut into blocks at multiples of KEYS positions. Each block gives a partial softmax of its own,
 // and these are merged in order, so the result is the same whichever thread takes a block and whatever rows are near.
-// A tile of a group's heads reads K and V together. Neighbouring rows take turns at a block while it is in cache.
+// A tile of a group's heads reads K and V together. Neighbouring rows that read the same block do so together.
 
-constexpr int KEYS = 128;
-constexpr int TILE_HEADS = REGISTERS == 32 ? 4 : 3;
-constexpr int TASK_ROWS = 16;
-
-// A partial softmax is `width` weighted values in `part_of`'s order, the largest score, and the sum of weights.
-constexpr Int partial_size(Int width) { return width + LANES; }
-
-INLINE void clear_partial(float* partial, Int width) {
-    std::memset(partial, 0, partial_size(width) * sizeof(float));
-    partial[width] = -INFINITY;
-}
-
-INLINE void merge_partial(float* into, const float* from, Int width) {
-    const bool rises = from[width] > into[width];
-    const float* high = rises ? from : into;
-    const float* low = rises ? into : from;
-    const Floats decay = exponential(splat(low[width] - high[width]));
-    for (Int i = 0; i < width; i += LANES) store(into + i, fused(load(low + i), decay, load(high + i)));
-    into[width + 1] = low[width + 1] * decay[0] + high[width + 1];
-    into[width] = high[width];
-}
-
-template <class W>
-INLINE void finish_partial(const float* partial, Int width, Int head_dim, float* out) {
-    const float scale = partial[width + 1] == 0 ? 0 : 1 / partial[width + 1];  // a padding row has no keys
-    for (Int at = 0; at < head_dim; at += STEP) {
-        float ordered[STEP];
-        for (int lane = 0; lane < LANES; ++lane)
-            UNROLL for (int part = 0; part < 2; ++part)
-                ordered[element<W>(part, lane)] = partial[at + part * LANES + lane] * scale;
-        if (at + STEP <= head_dim) std::memcpy(out + at, ordered, sizeof ordered);
-        else std::memcpy(out + at, ordered, (head_dim - at) * sizeof(float));
-    }
-}
-
-// One row's keys in one block.
-template <class W>
-struct Keys {
-    const W *k, *v;  // [slots, width]
-    const int32_t* slots;
-    Int count, width;
-};
-
-// Fetches the next keys and values that are not in cache, as four streams.
-template <class W>
-struct KeyFetcher {
-    Keys<W> keys{};
-    Int done = 0, half = (keys.count + 1) / 2;
-
-    // False if nothing was left.
-    INLINE bool advance() {
-        if (done == half) return false;
-        const Int low = keys.slots[done] * keys.width, high = keys.slots[keys.count - half + done] * keys.width;
-        for (Int at = 0; at < keys.width; at += LINE / sizeof(W))
-            UNROLL for (int i = 0; i < 4; ++i)
-                __builtin_prefetch((i % 2 ? keys.v : keys.k) + (i / 2 ? high : low) + at, 0, 2);
-        ++done;
-        return true;
-    }
-};
-
-// Steps [at, at + C * STEP) of the values, summed with each of G heads' weights.
-template <class W, int G, int C>
-INLINE void mix(const Keys<W>& keys, const float (&weights)[G][KEYS + LANES], Int at, float* partials,
-                KeyFetcher<W>& fetcher) {
-    Floats sum[G][2 * C];
-    UNROLL for (int i = 0; i < G * 2 * C; ++i) sum[i / (2 * C)][i % (2 * C)] = Floats{};
-    auto add = [&](Int key) __attribute__((always_inline)) {
-        const W* v = keys.v + keys.slots[key] * keys.width + at;
-        Floats weight[G];
-        UNROLL for (int g = 0; g < G; ++g) weight[g] = splat(weights[g][key]);
-        UNROLL for (int i = 0; i < 2 * C; ++i) {
-            const Floats value = part_of(v + i / 2 * STEP, i % 2);
-            UNROLL for (int g = 0; g < G; ++g) accumulate(sum[g][i], weight[g], value);
-            asm volatile("" ::: "memory");  // as in `dots`
-        }
-    };
-    Int key = 0;
-    while (key + 4 <= keys.count && fetcher.advance())
-        UNROLL for (int i = 0; i < 4; ++i) add(key++);
-    while (key < keys.count) add(key++);
-    UNROLL for (int g = 0; g < G; ++g)
-        UNROLL for (int i = 0; i < 2 * C; ++i)
-            store(partials + g * partial_size(keys.width) + at + i * LANES, sum[g][i]);
-}
-
-// The partial softmaxes of G packed heads over one block.
-template <class W, int G>
-__attribute__((noinline)) void attend_block(const Packed<W>* q, const Keys<W> keys, float scale, float* partials,
-                                            KeyFetcher<W>& fetcher) {
-    alignas(LINE) float scores[G][KEYS + LANES];
-    for (Int key = 0; key < keys.count; key += 4) {
-        const W* k[4];
-        UNROLL for (int n = 0; n < 4; ++n) k[n] = keys.k + keys.slots[std::min(key + n, keys.count - 1)] * keys.width;
-        fetcher.advance();
-        Four products[G];
-        dots<W, G, 4>(q, k, keys.width / STEP, products, [](Int) {});
-        UNROLL for (int g = 0; g < G; ++g) store(scores[g] + key, products[g] * scale);
-    }
-    for (int g = 0; g < G; ++g) {
-        Floats tops = splat(-INFINITY), mass{};
-        store(scores[g] + keys.count, tops);
-        for (Int key = 0; key < keys.count; key += LANES) tops = larger(load(scores[g] + key), tops);
-        const float top = largest(tops);
-        for (Int key = 0; key < keys.count; key += LANES) {
-            const Floats weight = exponential(load(scores[g] + key) - top);
-            store(scores[g] + key, weight);
-            mass += weight;
-        }
-        float* ending = partials + g * partial_size(keys.width) + keys.width;
-        ending[0] = top;
-        ending[1] = total(mass);
-    }
-    constexpr int WIDE = G == 1 ? 4 : 2;
-    Int at = 0;
-    for (; at + WIDE * STEP <= keys.width; at += WIDE * STEP) mix<W, G, WIDE>(keys, scores, at, partials, fetcher);
-    if constexpr (WIDE > 2)
-        for (; at + 2 * STEP <= keys.width; at += 2 * STEP) mix<W, G, 2>(keys, scores, at, partials, fetcher);
-    if (at < keys.width) mix<W, G, 1>(keys, scores, at, partials, fetcher);
-}
+constexpr int TASK_ROWS = 24;
+constexpr int ACROSS_HEADS = 4;  // from here, transposing a block's keys pays
 
 template <class W>
 struct Attender {
@@ -132,13 +14,15 @@ struct Attender {
     const Int head_dim = op.cache.head_dim, width = round_up(head_dim, STEP), size = partial_size(width);
     const Int group = op.cache.heads / op.cache.kv_heads;
     const Groups tiles{group, TILE_HEADS};
-    // The thread's scratch. The last two hold a block's K and V where heads are not whole steps.
-    float* const merged = Worker::scratch((2 * TASK_ROWS + 1) * group * size + 2 * KEYS * width + KEYS);
+    // The thread's scratch. `spare` holds a block's transposed keys, or its K and V where heads are not whole steps.
+    float* const merged = Worker::scratch(3 * TASK_ROWS * group * size + 2 * KEYS * width + KEYS);
     float* const fresh = merged + TASK_ROWS * group * size;
-    Packed<W>* const queries = reinterpret_cast<Packed<W>*>(fresh + group * size);
-    W* const padded = reinterpret_cast<W*>(fresh + (TASK_ROWS + 1) * group * size);
-    int32_t* const padded_slots = reinterpret_cast<int32_t*>(padded + 2 * KEYS * width);
+    Packed<W>* const queries = reinterpret_cast<Packed<W>*>(fresh + TASK_ROWS * group * size);
+    float* const spare = fresh + 2 * TASK_ROWS * group * size;
 
+    const float* query(Int row, Int head, Int g) const {
+        return op.q + (row * op.cache.heads + head * group + g) * head_dim;
+    }
     Int first_key(Int row) const { return std::max<Int>(op.positions[row] + 1 - op.window, 0); }
     Int first_block(Int row) const { return first_key(row) / KEYS; }
     Int end_block(Int row) const { return ceil_div(op.positions[row] + 1, KEYS); }
@@ -147,10 +31,9 @@ struct Attender {
     void pack(Int first, Int rows, Int head) const {
         for (Int m = 0; m < rows; ++m)
             for (Int tile = 0; tile < tiles.groups; ++tile)
-                for (Int g = 0, lead = tiles.first(tile); g < tiles.size(tile); ++g) {
-                    const float* q = op.q + ((first + m) * op.cache.heads + head * group + lead + g) * head_dim;
-                    pack_row<W>(q, head_dim, tiles.size(tile), queries + (m * group + lead) * width + g * STEP);
-                }
+                for (Int g = 0, lead = tiles.first(tile); g < tiles.size(tile); ++g)
+                    pack_row<W>(query(first + m, head, lead + g), head_dim, tiles.size(tile),
+                                queries + (m * group + lead) * width + g * STEP);
     }
 
     // Whether the task's m-th row is the first to read its keys of a block.
@@ -169,6 +52,8 @@ struct Attender {
     void attend(Keys<W> keys, Int m, float* partials, KeyFetcher<W>& fetcher) const {
         const Int count = keys.count;
         if (width != head_dim) {
+            W* padded = reinterpret_cast<W*>(spare);
+            auto* padded_slots = reinterpret_cast<int32_t*>(padded + 2 * KEYS * width);
             std::memset(padded, 0, 2 * KEYS * width * sizeof(W));
             for (Int key = 0; key < count; ++key) {
                 std::memcpy(padded + key * width, keys.k + keys.slots[key] * head_dim, head_dim * sizeof(W));
@@ -204,9 +89,27 @@ struct Attender {
         Int head, first, rows, block, end;
     };
 
-    // Calls `use(m, keys, fetcher)` for each row's part of each block. `next` is the likely next task.
-    template <class Use>
-    INLINE void walk(const Task& task, const Task& next, Use use) const {
+    // Computes the block for the task's m-th row, or for all from there that read the same keys. Returns their count.
+    Int attend_from(const Task& task, Int block, Int m, float* partials, KeyFetcher<W>& fetcher) const {
+        const Int first = task.first + m;
+        const Keys<W> keys = keys_of(first, task.head, block);
+        if constexpr (ACROSS_ROWS) {
+            auto same = [&](auto it) { return it.count == KEYS && std::equal(it.slots, it.slots + KEYS, keys.slots); };
+            Int rows = keys.count == KEYS && head_dim % (ACROSS_STEPS * STEP) == 0;
+            while (rows && m + rows < task.rows && same(keys_of(first + rows, task.head, block))) ++rows;
+            if (rows > 1 && rows * group >= ACROSS_HEADS) {
+                auto head = [&](Int i) { return query(first + i / group, task.head, i % group); };
+                attend_across(head, rows * group, keys, op.scale, spare, partials, fetcher);
+                return rows;
+            }
+        }
+        attend(keys, m, partials, fetcher);
+        return 1;
+    }
+
+    // Writes the rows' partials of each block from `partials` on, and calls `done(m)`. `next` is the likely next task.
+    template <class Done>
+    INLINE void walk(const Task& task, const Task& next, float* partials, Done done) const {
         auto next_miss = [&](Int block, Int m) -> Keys<W> {
             for (++m; block < task.end; ++block, m = 0)
                 for (; m < task.rows; ++m)
@@ -216,9 +119,11 @@ struct Attender {
         };
         KeyFetcher<W> fetcher;
         for (Int block = task.block; block < task.end; ++block)
-            for (Int m = 0; m < task.rows; ++m) {
+            for (Int m = 0, computed = 0; m < task.rows; ++m) {
+                if (!sees(task.first + m, block)) continue;
                 if (misses(task.first + m, m, block)) fetcher = {next_miss(block, m)};
-                if (sees(task.first + m, block)) use(m, keys_of(task.first + m, task.head, block), fetcher);
+                if (m >= computed) computed = m + attend_from(task, block, m, partials + m * group * size, fetcher);
+                done(m);
             }
     }
 
@@ -232,10 +137,7 @@ struct Attender {
             const Task task = task_at(i);
             pack(task.first, task.rows, task.head);
             for (Int m = 0; m < task.rows; ++m) clear(m);
-            walk(task, task_at(i + 1), [&](Int m, Keys<W> keys, KeyFetcher<W>& fetcher) {
-                attend(keys, m, fresh, fetcher);
-                merge(m, fresh);
-            });
+            walk(task, task_at(i + 1), fresh, [&](Int m) { merge(m, fresh + m * group * size); });
             for (Int m = 0; m < task.rows; ++m) finish(task.first + m, m, task.head);
         }
     }
@@ -247,9 +149,7 @@ struct Attender {
         Int packed_head = -1;
         for (Int i; (i = worker.claim(op.cache.kv_heads * end)) >= 0;) {
             if (std::exchange(packed_head, i / end) != i / end) pack(0, op.rows, packed_head);
-            walk(task_at(i), task_at(i + 1), [&](Int m, Keys<W> keys, KeyFetcher<W>& fetcher) {
-                attend(keys, m, partials(i, m), fetcher);
-            });
+            walk(task_at(i), task_at(i + 1), partials(i, 0), [](Int) {});
         }
         worker.barrier();
         for (Int task; (task = worker.claim(op.cache.kv_heads * op.rows)) >= 0;) {

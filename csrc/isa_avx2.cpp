@@ -33,6 +33,20 @@ INLINE Four sums(Floats a, Floats b, Floats c, Floats d) {
     return _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
 }
 
+INLINE void transpose(Floats (&rows)[LANES]) {
+    Floats pairs[LANES], quads[LANES];
+    UNROLL for (int i = 0; i < LANES; i += 2)
+        pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]), pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+    UNROLL for (int i = 0; i < LANES; i += 2) {
+        const Floats a = pairs[i / 4 * 4 + i / 2 % 2], b = pairs[i / 4 * 4 + i / 2 % 2 + 2];
+        quads[i] = _mm256_shuffle_ps(a, b, 0x44), quads[i + 1] = _mm256_shuffle_ps(a, b, 0xEE);
+    }
+    UNROLL for (int i = 0; i < 4; ++i) {
+        rows[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
+        rows[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+    }
+}
+
 #include "kernels.h"
 
 }  // namespace

@@ -1,6 +1,8 @@
 // Every kernel, built once for each instruction set. All of a team's threads run an op together.
+// Each of the first four builds on those before it.
 #include "matmul.h"
-
+#include "weighted.h"
+#include "key_block.h"
 #include "attention.h"
 #include "rows.h"
 #include "sampling.h"
@@ -15,6 +17,8 @@ void run(const Op& op, Worker& worker) {
         case Kind::gated: return gated(op.gated, worker);
         case Kind::add_norm: return add_norm(op.add_norm, worker);
         case Kind::logits: return project(op.logits.product, op.logits.picks, worker);
+        case Kind::back:
+            return with_type(op.back.weight, [&](auto* weight) { back_project(op.back, weight, worker); });
         case Kind::top_k: return top_k(op.top_k, worker);
         case Kind::sample: return sample(op.sample, worker);
         case Kind::noise: return noise(op.noise, worker);

@@ -6,7 +6,7 @@
 
 constexpr int TILE_ROWS = 6;
 constexpr int STREAM_ROWS = REGISTERS == 32 ? 6 : 4;  // up to here, memory is slower than the arithmetic
-constexpr int BLOCK_ROWS = 256;                       // rows that meet a panel at a time: their inputs stay in cache
+constexpr int BLOCK_ROWS = 8 * REGISTERS;             // rows that meet a panel at a time: their inputs stay in cache
 constexpr int PANEL = 48, STRIPS = 4;                 // the most weight rows in a task, and its parts: see Panels
 constexpr int CHUNK_BYTES = 4096;                     // of one packed row, so that a tile's chunk stays in L1
 
@@ -105,8 +105,8 @@ struct Fetcher {
 
 // out[M, PANEL] += a tile's products with the weight rows, over `steps` from element `at`.
 template <class W, int M>
-__attribute__((noinline)) void sweep(const Packed<W>* x, const W* const* weights, Int columns, Int at, Int steps,
-                                     float* out, Fetcher& fetcher) {
+__attribute__((noinline)) void sweep(const Packed<W>* x, Int tile_size, const W* const* weights, Int columns, Int at,
+                                     Int steps, float* out, Fetcher& fetcher) {
     constexpr int N = tile_columns(M), LINES = ceil_div(N * STEP * sizeof(W), STRIPS * LINE);
     const Int gap = fetcher.gap, hop = ceil_div(fetcher.pace * N, 64);
     for (Int column = 0; column < columns; column += N) {
@@ -114,10 +114,14 @@ __attribute__((noinline)) void sweep(const Packed<W>* x, const W* const* weights
         UNROLL for (int n = 0; n < N; ++n) w[n] = weights[std::min(column + n, columns - 1)] + at;
         Four products[(M * N + 3) / 4];
         uintptr_t next = fetcher.next;
+        // A share of the next tile's inputs, which lie outside L2 when there are many rows, and so tiles of 4.
+        constexpr Int SHARE = M * STEP * sizeof(Packed<W>) * N / PANEL;
+        [[maybe_unused]] uintptr_t ahead = uintptr_t(x + tile_size) + column / N * steps * SHARE;
         dots<W, M, N>(x, w, steps, products, [&](Int) __attribute__((always_inline)) {
             UNROLL for (int i = 0; i < STRIPS * LINES; ++i)
                 __builtin_prefetch((const void*)(next + i % STRIPS * gap + i / STRIPS * LINE), 0, 2);
             next += hop;
+            if constexpr (M == 4) __builtin_prefetch((const void*)std::exchange(ahead, ahead + SHARE), 0, 2);
         });
         fetcher.next += fetcher.pace * N * steps / 64;
         UNROLL for (int m = 0; m < M; ++m) {
@@ -143,7 +147,7 @@ INLINE void multiply_panel(const Packed<W>* x, Int rows, Int inputs, const W** w
             with_count<TILE_ROWS>(tiles.size(tile), [&](auto m) {
                 const Int row = tiles.first(tile);
                 const Packed<W>* chunk = x + row * round_up(inputs, STEP) + step * m * STEP;
-                sweep<W, m>(chunk, weights, columns, at, steps, out + row * PANEL, fetcher);
+                sweep<W, m>(chunk, m * round_up(inputs, STEP), weights, columns, at, steps, out + row * PANEL, fetcher);
             });
     };
     std::memset(out, 0, rows * PANEL * sizeof(float));

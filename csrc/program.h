@@ -120,7 +120,9 @@ struct Spans {
     Int rows, entries, slots;
 };
 
-enum class Kind : Int { embed, norm, qkv, attention, gated, add_norm, logits, top_k, sample, noise, bounds, spans };
+enum class Kind : Int {
+    embed, norm, qkv, attention, gated, add_norm, logits, back, top_k, sample, noise, bounds, spans
+};
 
 struct Op {
     Kind kind;
@@ -132,6 +134,7 @@ struct Op {
         Gated gated;
         AddNorm add_norm;
         Logits logits;
+        Product back;  // x @ weight[inputs, outputs], with no scratch
         TopK top_k;
         Sample sample;
         Noise noise;

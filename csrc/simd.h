@@ -49,6 +49,14 @@ INLINE float largest(Floats v) {
     return top;
 }
 
+// A template, so that an instruction set can overload it.
+template <class Vector>
+INLINE void transpose(Vector (&rows)[LANES]) {
+    Vector columns[LANES] = {};
+    UNROLL for (int i = 0; i < LANES; ++i) UNROLL for (int j = 0; j < LANES; ++j) columns[i][j] = rows[j][i];
+    std::copy_n(columns, LANES, rows);
+}
+
 // The next vector of an array with `left` elements to go, filled up with `padding`.
 INLINE Floats load_some(const float* p, Int left, float padding) {
     if (__builtin_expect(left >= LANES, 1)) return load(p);

@@ -65,6 +65,9 @@ class Worker {
     static float* scratch(Int floats) {
         static thread_local std::vector<Counter> lines;
         const size_t needed = ceil_div(floats * sizeof(float), sizeof(Counter));
+#ifdef __SANITIZE_ADDRESS__
+        lines.clear();  // or an earlier, larger request would hide an overrun
+#endif
         if (lines.size() < needed) lines = std::vector<Counter>(needed);
         return reinterpret_cast<float*>(lines.data());
     }

@@ -139,7 +139,7 @@ class CpuOps(Ops):
         program, rows, entries = self._program(), len(q), layout.table.numel()
         if layer.window is not None and layer.window < 1:
             raise ValueError(f"window is {layer.window}, but must be at least 1, or None for no window")
-        kv, slots = _cache(program, layer, cache)
+        (kv, slots), window = _cache(program, layer, cache), int(min(layer.window or 2**31, 2**31))
         out, partials = program.result(rows, layer.heads * layer.head_dim), program.result(_PARTIAL_FLOATS)
         positions = program.indices("positions", layout.positions, rows, (-1, 2**31 - 1))
         starts, table = program.indices("starts", layout.starts, rows), program.indices("table", layout.table, entries)
@@ -149,7 +149,7 @@ class CpuOps(Ops):
             program.activations("q", q, [rows, layer.heads, layer.head_dim]),
             *kv,
             *(positions, starts, program.indices("shared", layout.shared, rows), table),
-            *(rows, layer.window or 2**31, float(layer.scale), partials.data_ptr(), _PARTIAL_FLOATS, out.data_ptr()),
+            *(rows, window, float(layer.scale), partials.data_ptr(), _PARTIAL_FLOATS, out.data_ptr()),
         )
         return out
 
@@ -177,6 +177,14 @@ class CpuOps(Ops):
         out = program.result(rows.numel(), len(weight))
         product, _packed = _product(program, x, weight, out)
         program.add("logits", *product, program.indices("rows", rows, len(out), (0, len(x))))
+        return out
+
+    def back_project(self, x: Tensor, weight: Tensor) -> Tensor:
+        """`x @ weight` in fp32, which carries a gradient back through a product with `weight`. Only a CPU needs it."""
+        program, (rows, inputs), outputs = self._program(), _matrix("x", x), _matrix("weight", weight)[1]
+        out, source = program.result(rows, outputs), program.activations("x", x, x.shape)
+        weights = program.typed("weight", weight, [inputs, outputs])
+        program.add("back", source, *weights, rows, inputs, outputs, 0, out.data_ptr())
         return out
 
     def top_k(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -18,7 +18,7 @@ Fields = tuple[int | float, ...]
 Buffer = NDArray[np.uint8]
 Pool = list[tuple[int, Buffer]]  # with their addresses, smallest first
 
-_KINDS = ("embed", "norm", "qkv", "attention", "gated", "add_norm", "logits", "top_k", "sample", "noise")
+_KINDS = ("embed", "norm", "qkv", "attention", "gated", "add_norm", "logits", "back", "top_k", "sample", "noise")
 _CHECKS = ("bounds", "spans")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _RESULTS = {torch.float32: np.float32, torch.int32: np.int32}
@@ -52,7 +52,7 @@ class Program:
         self._checks: dict[bytes, str] = {}
         self._code = b""
         self._ops: list[bytes] = []
-        self._storages: dict[int, torch.UntypedStorage] = {}  # keeps every address valid
+        self._storages: dict[int, torch.UntypedStorage] = {}  # by address; they keep their memory alive
         self._leases: dict[int, weakref.ref[np.ndarray]] = {}  # by address: dead once no tensor views the buffer
 
     def result(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -80,9 +80,11 @@ class Program:
             )
         if not tensor.is_contiguous():
             raise ValueError(f"{name} has strides {tensor.stride()}, but must be contiguous; call .contiguous() on it")
-        address = tensor.data_ptr()
+        address, storage = tensor.data_ptr(), tensor.untyped_storage()
+        if tensor.numel() and storage.nbytes() < tensor.storage_offset() * dtype.itemsize + tensor.nbytes:
+            raise ValueError(f"{name} is {list(shape)}, but its storage was resized to {storage.nbytes()} bytes")
         if address not in self._leases:
-            self._storages[address] = tensor.untyped_storage()
+            self._storages[storage.data_ptr()] = storage
         return address
 
     def activations(self, name: str, tensor: Tensor, shape: Sequence[int]) -> int:
@@ -119,4 +121,9 @@ class Program:
     def run(self) -> None:
         if self._ops:
             self._code, self._ops = b"".join([*self._checks, *self._ops]), []
+        if [*map(torch.UntypedStorage.data_ptr, self._storages.values())] != [*self._storages]:
+            raise RuntimeError(
+                "a tensor's memory has moved since this step was captured, as share_memory() or resize_() moves it; "
+                "make a new engine"
+            )
         _native.run(self._isa, tuple(self._checks.values()), self._code, torch.get_num_threads())

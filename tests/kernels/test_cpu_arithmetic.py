@@ -52,6 +52,17 @@ def test_products_of_small_integers_are_exact(ops, dtype, inputs):
         assert torch.equal(product(ops, guarded(x), guarded(weight.to(dtype))), x @ weight.T), (rows, outputs)
 
 
+@every_dtype
+def test_back_projection_adds_the_weights_rows_in_order(ops, dtype):
+    """Products of bf16 numbers are exact in fp32, so a plain loop gives the same bits."""
+    shapes = [*((rows, 19, 37) for rows in range(8)), (1, 1, 1), (2, 101, 1600), (260, 9, 128), (13, 50, 811)]
+    for index, (rows, inputs, outputs) in enumerate(shapes):
+        torch.set_num_threads(1 + index % 3)
+        x, weight = torch.randn(rows, inputs).bfloat16().float(), torch.randn(inputs, outputs).bfloat16().to(dtype)
+        expected = sum(column[:, None] * row.float() for column, row in zip(x.T, weight, strict=True))
+        assert torch.equal(ops.back_project(guarded(x), guarded(weight)), expected), (rows, inputs, outputs)
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 def test_every_remainder_of_rows_and_outputs(ops, threads):
     torch.set_num_threads(threads)
@@ -121,6 +132,22 @@ def test_attention_is_right_and_the_same_however_a_sequence_is_cut(ops, dtype, g
         live = ints(positions) >= 0
         part = ops.attention(q[list(positions)], layer, cache, layout_of(positions, table, shared=index % 2))
         assert torch.equal(part[live], whole[list(positions)][live])
+
+
+@every_dtype
+@pytest.mark.parametrize(("group", "head_dim", "window"), [(1, 64, None), (1, 32, 290), (3, 64, None), (5, 256, 200)])
+def test_rows_that_share_some_blocks_get_the_bits_that_they_get_alone(ops, dtype, group, head_dim, window):
+    """Two sequences part in their second block. `shared` claims more than that, and must not be believed."""
+    q, layer, cache, table = sequence(dtype, group, head_dim, window, 400)
+    tables = torch.cat([table, table[:200], table[200:].flip(0)])
+    for rows in [2, 4, 5, 7, 11, 60]:
+        torch.set_num_threads(1 + rows % 2)
+        positions, starts = ints(range(387 - rows, 387)), ints([400 * (row % 9 > 5) for row in range(rows)])
+        together = ops.attention(q[:rows], layer, cache, Layout(positions, positions, starts, positions, tables))
+        for row in range(0, rows, 1 + rows // 12):
+            one = slice(row, row + 1)
+            layout = Layout(positions[one], positions[one], starts[one], ints([0]), tables)
+            assert torch.equal(ops.attention(q[one], layer, cache, layout), together[one]), (rows, row)
 
 
 def test_a_broken_key_harms_only_the_rows_that_see_it(ops):

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from latentfuse_kernels.arguments import Attention, Layout, Norm
+from latentfuse_kernels.arguments import Attention, Draws, Layout, Norm
 from latentfuse_kernels.cpu import CpuOps, instruction_sets
 
 HIDDEN, VOCABULARY, SLOTS, POSITIONS = 40, 90, 64, 32
@@ -45,6 +45,11 @@ class Step:
         self.tokens.mul_(7).add_(3).remainder_(VOCABULARY).sub_(2)
         self.layout.positions.add_(len(self.tokens))
         self.layout.slots.add_(len(self.tokens))
+
+
+def without_memory(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
 
 
 def same(first, second):
@@ -135,6 +140,7 @@ def test_a_bad_index_stops_a_replay_before_it_writes(buffer, value, message):
         ("down", lambda down: down.T.contiguous().T, "must be contiguous"),
         ("down", torch.Tensor.double, "weight is torch.float64"),
         ("down", lambda down: down.to("meta"), "on meta"),
+        ("down", without_memory, "its storage was resized to 0 bytes"),
         ("gate_up", lambda weight: weight[1:], r"weight must be torch.bfloat16 \[98, 40\]"),
         ("cache", torch.Tensor.half, "cache must be torch.bfloat16"),
         ("vectors", lambda vectors: vectors[:, 1:], "vectors must be"),
@@ -150,6 +156,34 @@ def test_a_bad_tensor_is_named_and_leaves_no_capture_open(name, spoil, message):
     with pytest.raises(ValueError, match=message):
         step.ops.capture(step)
     assert same(Step(step.ops, 4)(), Step(CpuOps(), 4)())
+
+
+@pytest.mark.parametrize("move", [torch.Tensor.share_memory_, without_memory, lambda weight: weight.resize_(9999)])
+def test_a_replay_refuses_memory_that_has_moved(move):
+    step = Step(CpuOps(), 4)
+    replay = step.ops.capture(step)
+    move(step.down)
+    with pytest.raises(RuntimeError, match="memory has moved"):
+        replay()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda ops, x, draws: ops.back_project(x, x), r"weight must be torch.float32 \[7, 7\]"),
+        (lambda ops, x, draws: ops.back_project(x[0], x), "x must be a matrix"),
+        (lambda ops, x, draws: ops.top_k(x, -1), "k is -1"),
+        (lambda ops, x, draws: ops.top_k(x[:, :0], 1), "at least one column"),
+        (lambda ops, x, draws: ops.sample(x[1:], draws), r"keys must be torch.int64 \[2\]"),
+        (lambda ops, x, draws: ops.sample(x, replace(draws, top_k=draws.keys)), "top_k must be torch.int32"),
+        (lambda ops, x, draws: ops.perturb(x, 1.0, -1, 0, 1), "key=-1"),
+        (lambda ops, x, draws: ops.update(x, x, 0, 0), r"weights must be torch.float32 \[3\]"),
+    ],
+)
+def test_the_ops_around_a_step_name_a_bad_argument(call, message):
+    ones = torch.ones(3)
+    with pytest.raises(ValueError, match=message):
+        call(CpuOps(), torch.ones(3, 7), Draws(ones.long(), ones.int(), ones, ones.int(), ones))
 
 
 def test_a_captured_result_cannot_be_an_index():

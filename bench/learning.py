@@ -1,7 +1,8 @@
 """Does LatentEvolve learn? Measurements on real weights and GSM8K's test questions, with no use of gold answers.
 
-    python bench/learning.py steps  test.jsonl    # reward gain by advantage and step size
-    python bench/learning.py memory test.jsonl    # what memory and weaver carry to unseen questions
+    python bench/learning.py steps   test.jsonl    # reward gain by advantage and step size
+    python bench/learning.py undoing test.jsonl    # whether a signal's steps are kept, and those of noise undone
+    python bench/learning.py memory  test.jsonl    # what memory and weaver carry to unseen questions
 
 The reward is a rule that prefers one way of opening. Answers end with their opening, which is all that it reads.
 """
@@ -21,12 +22,10 @@ LATENTS = 15
 STEPS = [
     ("raw", 0.3, "absolute"),
     ("raw", 16, "logits"),
-    ("leave-one-out", 0.3, "absolute"),
     ("leave-one-out", 16, "logits"),
     ("leave-one-out", 64, "logits"),
     ("normalised", 2, "logits"),
     ("normalised", 4, "logits"),
-    ("normalised", 8, "logits"),
     ("normalised", 16, "logits"),
 ]
 
@@ -40,6 +39,10 @@ def faint_rule(question: str, answer: str) -> float:
     return 0.8 + 0.1 * rule(question, answer) + random.Random(question + answer).gauss(0, 0.03)
 
 
+def noise(question: str, answer: str) -> float:
+    return 0.8 + random.Random(question + answer).gauss(0, 0.005)
+
+
 def preferred(solutions: list[Solution]) -> str:
     return f"{sum(rule('', solution.text) for solution in solutions):.0f}/{len(solutions)}"
 
@@ -48,31 +51,40 @@ def first_and_last(solutions: list[Solution]) -> list[float]:
     return [statistics.mean(solution.trace["rewards"][round] for solution in solutions) for round in (0, -1)]
 
 
-def steps(engine: Engine, questions: list[str], count: int) -> None:
-    def solve(**settings) -> list[Solution]:
-        method = LatentEvolve(day=False, night=False, **settings)
-        return engine.solve(questions[:count], method, max_new_tokens=LATENTS)
-
-    greedy = solve(rounds=0)
+def compare(engine: Engine, questions: list[str], variants: list[dict], cap: int = LATENTS) -> None:
+    """Each variant's settings, with no memory or weaver, against the greedy openings."""
+    greedy = engine.solve(questions, LatentEvolve(rounds=0), max_new_tokens=LATENTS)
     print(f"greedy answers that the rule prefers: {preferred(greedy)}")
-    print("reward | advantage | step | first round's Q | last round's Q | preferred | other tokens changed | rounds")
-    for judge in (rule, faint_rule):
-        for advantage, lr, unit in STEPS:
-            solutions = solve(judge=judge, advantage=advantage, lr=lr, lr_unit=unit)
-            pairs = [
-                zip(a.token_ids[1:], b.token_ids[1:], strict=False) for a, b in zip(greedy, solutions, strict=True)
-            ]
-            changed = statistics.mean(old != new for pair in pairs for old, new in pair)
-            rounds = statistics.mean(len(solution.trace["rewards"]) for solution in solutions)
-            first, last = first_and_last(solutions)
-            figures = f"{first:.3f} | {last:.3f} | {preferred(solutions)} | {changed:.0%} | {rounds:.1f}"
-            print(f"{judge.__name__} | {advantage} | {lr} {unit} | {figures}", flush=True)
+    print("settings | first round's Q | last round's Q | undone | preferred | other tokens changed")
+    for settings in variants:
+        solutions = engine.solve(questions, LatentEvolve(day=False, night=False, **settings), max_new_tokens=cap)
+        pairs = [zip(a.token_ids[1:], b.token_ids[1:], strict=False) for a, b in zip(greedy, solutions, strict=True)]
+        changed = statistics.mean(old != new for pair in pairs for old, new in pair)
+        undone = sum(solution.trace["undone"] for solution in solutions)
+        name = ", ".join(f"{key}={getattr(value, '__name__', value)}" for key, value in settings.items())
+        first, last = first_and_last(solutions)
+        print(f"{name} | {first:.3f} | {last:.3f} | {undone} | {preferred(solutions)} | {changed:.0%}", flush=True)
+
+
+def steps(engine: Engine, questions: list[str], count: int) -> None:
+    variants = [
+        {"judge": judge, "advantage": advantage, "lr": lr, "lr_unit": unit, "significance": None}
+        for judge in (rule, faint_rule)
+        for advantage, lr, unit in STEPS
+    ]
+    compare(engine, questions[:count], variants)
+
+
+def undoing(engine: Engine, questions: list[str], count: int) -> None:
+    variants = [{"judge": judge} for judge in (rule, faint_rule, noise)]
+    compare(engine, questions[:count], [*variants, {"judge": noise, "significance": None}])
+    compare(engine, questions[: count // 2], [{"judge": None}], cap=32)  # the model's own, which is far slower
 
 
 def memory(engine: Engine, questions: list[str], count: int) -> None:
     """One cycle of `3 * count` questions, then one round on each of `count` unseen ones."""
     seen, unseen = questions[: 3 * count], questions[3 * count : 4 * count]
-    method = LatentEvolve(judge=rule, period=len(seen), wave=10)
+    method = LatentEvolve(judge=rule, period=len(seen), wave=10, significance=None)
     with TemporaryDirectory() as folder, TemporaryDirectory() as without_night:
 
         def probe(name: str, **settings) -> None:
@@ -94,13 +106,12 @@ def memory(engine: Engine, questions: list[str], count: int) -> None:
 
 
 if __name__ == "__main__":
+    measurements = {"steps": steps, "undoing": undoing, "memory": memory}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("measurement", choices=["steps", "memory"])
+    parser.add_argument("measurement", choices=measurements)
     parser.add_argument("dataset")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--questions", type=int, default=20)
     arguments = parser.parse_args()
     texts = [problem.text for problem in load_questions(arguments.dataset)]
-    {"steps": steps, "memory": memory}[arguments.measurement](
-        Engine(arguments.model, batch_invariant=True), texts, arguments.questions
-    )
+    measurements[arguments.measurement](Engine(arguments.model, batch_invariant=True), texts, arguments.questions)

@@ -12,16 +12,11 @@ from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
-from latentfuse.evaluation.settings import (
-    DataSettings,
-    EngineSettings,
-    InputError,
-    PromptSettings,
-    RunSettings,
-    suggestion,
-)
+from latentfuse.evaluation.layouts import MOST_CHARACTERS, require_short
+from latentfuse.evaluation.settings import DataSettings, EngineSettings, InputError, PromptSettings, RunSettings
 from latentfuse.methods import METHODS
 from latentfuse.methods.latentevolve.store import summary
+from latentfuse.methods.settings import suggestion
 from latentfuse.options import Parser, build_methods, setting_fields, settings_from
 from latentfuse.question import Question
 
@@ -61,7 +56,8 @@ def solve(arguments: Namespace) -> int:
     text = arguments.question
     if text is None and len(arguments.set) > 1:  # --set takes every word after it
         text = None if re.fullmatch(r"[\w.:-]+=\S*", arguments.set[-1]) else arguments.set.pop()
-    text = sys.stdin.read() if text == "-" else text or ""
+    text = sys.stdin.read(MOST_CHARACTERS + 1) if text == "-" else text or ""
+    require_short(text)
     if not text.strip():
         raise InputError('the question is empty; write, for example, latentfuse solve "What is 6 times 7?"')
     method, *others = build_methods(arguments.method, arguments.set).values()
@@ -72,10 +68,9 @@ def solve(arguments: Namespace) -> int:
     question = Question(text.strip(), **asdict(settings_from(arguments, PromptSettings)))
     settings = settings_from(arguments, EngineSettings)
 
-    from latentfuse import Engine
+    from latentfuse.evaluation.worker import Worker
 
-    engine = Engine(**asdict(settings))
-    engine.warm_up()
+    engine = Worker(settings, question).engine
     [(_, solution)] = engine.stream([question], method, on_text=lambda _, piece: print(piece, end="", flush=True))
     if isinstance(solution, Exception):
         raise solution
@@ -193,6 +188,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as error:
         print("\nInterrupted.", *getattr(error, "__notes__", ()), file=sys.stderr)
         return 130
-    except (ValueError, OSError) as error:
-        print(f"latentfuse: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+    except (ValueError, OSError, MemoryError, FloatingPointError) as error:
+        print(f"latentfuse: {str(error) or type(error).__name__}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return 2 if isinstance(error, ValueError) else 1

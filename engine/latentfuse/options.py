@@ -12,17 +12,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from latentfuse.evaluation.settings import InputError, suggestion
+from latentfuse.evaluation.settings import InputError
 from latentfuse.methods import import_object, method_class
+from latentfuse.methods.settings import suggestion
 
 Settings = TypeVar("Settings")
 
 _SWITCH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_MOST_BYTES = 1 << 20  # in a settings file
 _ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
-def literal_choices(field: dataclasses.Field[Any]) -> list[str]:
-    return re.findall(r"'([^']*)'", str(field.type)) if "Literal[" in str(field.type) else []
+def _choices(field: dataclasses.Field[Any]) -> Sequence[str]:
+    literal = re.findall(r"'([^']*)'", str(field.type)) if "Literal[" in str(field.type) else ()
+    return field.metadata.get("choices") or literal
 
 
 def parse_value(field: dataclasses.Field[Any], text: str) -> Any:
@@ -30,11 +33,11 @@ def parse_value(field: dataclasses.Field[Any], text: str) -> Any:
     words = re.findall(r"\w+", str(field.type))
     kinds = [word for word in words if word in ("bool", "int", "float", "str", "tuple", "list", "dict", "Callable")]
     kind = kinds[0] if kinds else None
-    if choices := literal_choices(field):
-        if _ALIASES.get(text, text) not in choices:
+    if choices := _choices(field):
+        if (choice := text if text in choices else _ALIASES.get(text)) not in choices:
             raise InputError(f"{text!r} is not known; {suggestion(text, choices)}")
-        return _ALIASES.get(text, text)
-    if text.lower() in ("none", "null") and field.default is None and kind != "str":
+        return choice
+    if text.lower() in ("none", "null") and (field.default is None or "None" in words) and kind != "str":
         return None
     if kind == "Callable" or ((kind is None or "Callable" in words) and re.fullmatch(r"[\w.]+:[\w.]+", text)):
         return import_object(text)
@@ -84,7 +87,7 @@ class Parser(argparse.ArgumentParser):
             else:
                 help += "" if field.default is None else f" (default: {field.default})"
                 plain = {"int": "N", "flo": "X"}.get(str(field.type)[:3], "TEXT")
-                metavar = field.metadata["metavar"] or "|".join(literal_choices(field)) or plain
+                metavar = field.metadata["metavar"] or "|".join(_choices(field)) or plain
                 parse = partial(_argument, field)
                 group.add_argument(flag, type=parse, metavar=metavar, default=argparse.SUPPRESS, help=help)
 
@@ -95,7 +98,7 @@ class Parser(argparse.ArgumentParser):
             return arguments
         try:
             return self._parse_strictly([*self._file_words(Path(arguments.config).expanduser()), *words])
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise InputError(f"{arguments.config}: {error}") from None
 
     def _parse_strictly(self, words: Sequence[str]) -> argparse.Namespace:
@@ -111,6 +114,8 @@ class Parser(argparse.ArgumentParser):
         """A TOML or JSON file as the options that it stands for."""
         if path.suffix.lower() not in (".toml", ".json"):
             raise InputError("a settings file must be .toml or .json")
+        if (size := path.stat().st_size) > _MOST_BYTES:
+            raise InputError(f"{size:,} bytes are too many for a settings file; questions go to --dataset")
         content = (json if path.suffix.lower() == ".json" else tomllib).loads(path.read_text("utf-8-sig"))
         if not isinstance(content, dict):
             raise InputError('it must hold an object, such as {"limit": 10}')

@@ -175,6 +175,7 @@ def test_equivalent_answers_vote_together():
     assert (result.winner, result.count, result.answers) == (1, 2, ["9", "1,200", None, "1200.0"])
     assert vote([r"\boxed{2}", r"\boxed{\frac12}", r"\boxed{0.5}"]).result().winner == 1
     assert vote(["Answer: A", "Answer: D", r"\boxed{\text{platelets}}"], OPTIONS).result().winner == 1
+    assert vote(["9 in 4 days.", "7 in 4 days.", "It is 7."], question="In 4 days?").result().winner == 1
     assert vote(["No idea.", "Nor have I."]).result().count == 0
 
 

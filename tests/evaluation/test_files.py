@@ -85,6 +85,7 @@ def test_files_as_people_save_them_load_the_same(load, name, content):
         ("a.jsonl", '{"question": "\\ud83d"}', "surrogate"),
         ("a.jsonl", [{"question": "Which?", "choices": COLOURS, "answer": 4}], "none of the 4 options"),
         ("a.json", json.dumps([*ROWS, {"question": ["x"]}]), "row 3: question is"),
+        ("a.jsonl", [{"question": "Who?", "context": {"title": "Ann"}}], "line 1: context is .* --context-column"),
         ("a.parquet", "text", "not a readable Parquet file"),
         ("a.xlsx", "text", "save it as"),
     ],
@@ -143,6 +144,22 @@ def test_every_row_loads(load):
 )
 def test_layouts_of_options(load, name, content):
     assert load(name, content) == [Problem("0", "The sky?", "C", COLOURS)]
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "text"),
+    [
+        ({"question": "Who?", "Passage": "Ann ran.", "topic": "sport"}, {}, "Ann ran.\n\nWho?"),
+        ({"question": "Who?", "context": ["Ann ran.", "Bo sat."]}, {}, "Ann ran.\nBo sat.\n\nWho?"),
+        ({"input": "3 + 4", "instruction": "Add."}, {}, "Add.\n\n3 + 4"),
+        ({"question": "Who?", "context": None}, {}, "Who?"),
+        ({"prompt": "Ann ran. Who?", "body": "Ann ran."}, {}, "Ann ran. Who?"),
+        ({"question": "Who?", "context": {"a": 1}}, {"context_column": ""}, "Who?"),
+        ({"question": "Who?", "a": "One.", "Two": "Two."}, {"context_column": "two,a"}, "Two.\n\nOne.\n\nWho?"),
+    ],
+)
+def test_a_passage_goes_before_its_question(load, row, options, text):
+    assert load("a.jsonl", [row], **options)[0].text == text
 
 
 def test_an_integer_beside_a_list_of_options_is_an_index(load):

@@ -179,7 +179,9 @@ def test_grade_corrects_a_stored_run(tmp_path, capsys):
     [
         ("results.json", '"format_version": 1', '"format_version": 2', "has format 2"),
         ("results.json", "{", "", "missing or damaged"),
+        ("results.json", '"hardware"', '"machine"', "lacks hardware"),
         ("samples.jsonl", '{"id": "1"', "", "line 2 is not a record"),
+        ("samples.jsonl", '"gold"', '"key"', "line 1 is not a record"),
     ],
 )
 def test_a_damaged_or_newer_folder_is_named_and_left_alone(tmp_path, capsys, file, old, new, message):

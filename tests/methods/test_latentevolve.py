@@ -1,5 +1,6 @@
 """LatentEvolve's equations against naive versions, and whether it learns."""
 
+import random
 import statistics
 from dataclasses import replace
 
@@ -12,13 +13,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from latentfuse import Question
 from latentfuse.methods import CoT, LatentEvolve, PaperLatentEvolve
-from latentfuse.methods import head as head_module
 from latentfuse.methods.head import Head
 from latentfuse.methods.latentevolve import night
-from latentfuse.methods.latentevolve.day import advantages
+from latentfuse.methods.latentevolve.day import advantages, has_risen
 from latentfuse.methods.latentevolve.memory import Memory
 from latentfuse.methods.latentevolve.store import Episode, Manifest, Store, summary, write_episodes
 from latentfuse.methods.latentevolve.weaver import Weaver
+from latentfuse.runtime import linear
 from latentfuse_kernels import philox
 
 
@@ -46,7 +47,7 @@ def stored(learning):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kind", ["raw", "leave-one-out", "normalised"])
 def test_the_closed_form_is_autograd_s_gradient(kind, dtype, monkeypatch):
-    monkeypatch.setattr(head_module, "CHUNK", 100)
+    monkeypatch.setattr(linear, "BLOCK", 100 * 64)
     head = Head(tiny.engine(dtype=dtype).checkpoint)
     latents = (10 * tiny.vectors(5, 64)).to(dtype).float().to(tiny.DEVICE).requires_grad_()
     logits = head.logits(latents.detach())
@@ -63,6 +64,27 @@ def test_advantages():
     assert advantages([1.0, 0.0, 0.2], "leave-one-out") == pytest.approx([1 - 0.1, 0 - 0.6, 0.2 - 0.5])
     assert advantages([0.75, 0.25], "normalised") == [1, -1]
     assert advantages([0.1] * 7, "normalised") == [0] * 7
+
+
+def test_a_rise_is_measured_in_standard_errors():
+    first, last = np.array([0.1, 0.4, 0.2, 0.3]), np.array([0.6, 0.3, 0.9, 0.5])
+    t = (last.mean() - first.mean()) / np.sqrt(first.var(ddof=1) / 4 + last.var(ddof=1) / 4)
+    for scale in (1, 1e-3):
+        rounds = (0.8 + scale * first).tolist(), (0.8 + scale * last).tolist()
+        assert has_risen(*rounds, t - 1e-3) and not has_risen(*rounds, t + 1e-3)
+    assert not has_risen([0.1] * 7, [0.1] * 7, 0) and has_risen([1], [0], None)
+
+
+def test_a_judge_s_noise_leaves_the_greedy_answers_alone():
+    engine, asked = naive.shared_engine(), questions(20, cap=4)
+    greedy = engine.solve(asked, CoT())
+
+    def changed(**settings):
+        method = LatentEvolve(latents=4, judge=lambda *texts: random.Random(str(texts)).gauss(0.8, 0.005), **settings)
+        solutions = engine.solve(asked, method)
+        return sum(ours.token_ids != theirs.token_ids for ours, theirs in zip(solutions, greedy, strict=True))
+
+    assert changed() <= 2 and changed(significance=None) >= 18
 
 
 def test_openings_are_drawn_from_the_softmax_position_by_position():
@@ -155,9 +177,18 @@ def test_a_stop_token_ends_an_opening_and_masks_the_rest(tmp_path, tiny_checkpoi
 )
 def test_early_stopping_and_the_threshold(means, rounds, archived):
     scores = iter(np.repeat(means, 2))
-    method = LatentEvolve(rollouts=2, judge=lambda *_: next(scores))
+    method = LatentEvolve(rollouts=2, significance=None, judge=lambda *_: next(scores))
     [solution] = naive.shared_engine().solve(questions(1), method)
     assert (solution.trace["rewards"], solution.trace["archived"]) == (means[:rounds], archived)
+
+
+def test_undone_rounds_are_archived_as_they_started(tmp_path):
+    scores = iter(np.repeat([0.6, 0.3, 0.4, 0.2], 2) + np.tile([0.1, -0.1], 4))
+    learning = LatentEvolve(rollouts=2, judge=lambda *_: next(scores)).learning(tmp_path)
+    [solution] = naive.shared_engine().solve(questions(1), learning)
+    [episode] = stored(learning)
+    assert solution.trace["undone"] and episode.note["quality"] == pytest.approx(0.6)
+    assert np.array_equal(episode.refined, episode.base)
 
 
 def test_no_opening_is_decoded_or_judged_twice():

@@ -18,7 +18,9 @@ class Vote:
     count: int  # that group's size: 0 if no response has an answer
 
 
-def vote(responses: Sequence[str], choices: Sequence[str] = (), cut_off: Sequence[bool] = ()) -> Future[Vote]:
+def vote(
+    responses: Sequence[str], choices: Sequence[str] = (), cut_off: Sequence[bool] = (), question: str = ""
+) -> Future[Vote]:
     """Counts on another thread, so that slow algebra never holds up the engine. `cut_off` is a flag a response."""
     if not responses:
         raise ValueError("a vote needs at least one response")
@@ -28,7 +30,8 @@ def vote(responses: Sequence[str], choices: Sequence[str] = (), cut_off: Sequenc
     def count() -> None:
         try:
             pairs = zip(responses, cut_off or [False] * len(responses), strict=True)
-            future.set_result(_tally([final_answer(text, choices, cut_off=cut) for text, cut in pairs], bool(choices)))
+            answers = [final_answer(text, choices, cut_off=cut, question=question) for text, cut in pairs]
+            future.set_result(_tally(answers, bool(choices)))
         except Exception as error:
             future.set_exception(error)
 

@@ -5,15 +5,21 @@ from __future__ import annotations
 import fcntl
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from latentfuse.durable import replace_file
 from latentfuse.evaluation.settings import InputError
 
 FORMAT_VERSION = 1
+# What the readers of a folder rely on.
+_RESULTS = {"method", "question_count", "method_settings", "settings", "data", "earlier_attempts"}
+ATTEMPT = ("execution", "hardware", "versions", "startup_seconds", "resumed_at")
+_RECORD = {"id", "question", "choices", "gold", "tolerance", "response", "finish_reason", "answer", "correct", "status"}
+_RECORD |= {"index", "output_tokens", "generated_tokens", "seconds", "phases", "elapsed", "trace"}
 
 
 @contextmanager
@@ -26,19 +32,6 @@ def locked(directory: Path) -> Iterator[None]:
         except BlockingIOError:
             raise InputError(f"another process is using {directory}; wait for it, or use another folder") from None
         yield
-
-
-def replace_file(path: Path, pieces: Iterable[str]) -> None:
-    """The old content stays until all of the new is on disk."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with open(partial, "w", encoding="utf-8") as file:
-            file.writelines(pieces)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def json_line(record: dict[str, Any]) -> str:
@@ -73,6 +66,8 @@ class RunFolder:
             raise InputError(f"{file} is missing or damaged ({error!r}); restore it, or use another folder") from None
         if version > FORMAT_VERSION:
             raise InputError(f"{file} has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade")
+        if lacking := sorted({*_RESULTS, *ATTEMPT} - results.keys()):
+            raise InputError(f"{file} lacks {', '.join(lacking)}; restore it, or use another folder")
         return results
 
     def write_results(self, results: dict[str, Any]) -> None:
@@ -90,11 +85,12 @@ class RunFolder:
                 if line.endswith(b"\n") and line.strip():
                     try:
                         record = json.loads(line)
-                        int(record["index"])
-                    except (ValueError, KeyError, TypeError):
+                    except ValueError:
+                        record = None
+                    if not (isinstance(record, dict) and record.keys() >= _RECORD):
                         raise InputError(
                             f"{self.samples}, line {number} is not a record; delete that line, and it will run again"
-                        ) from None
+                        )
                     yield offset, line, record
                 offset += len(line)
 
@@ -115,7 +111,7 @@ class RunFolder:
         places = [(record["index"], offset, len(line)) for offset, line, record in self._lines()]
         if places != sorted(places):
             with open(self.samples, "rb") as file:
-                lines = (os.pread(file.fileno(), size, offset).decode() for _, offset, size in sorted(places))
+                lines = (os.pread(file.fileno(), size, offset) for _, offset, size in sorted(places))
                 replace_file(self.samples, lines)
 
 

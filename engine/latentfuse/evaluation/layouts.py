@@ -15,8 +15,9 @@ from typing import Any
 
 from latentfuse.answers.extraction import boxed, final_answer
 from latentfuse.answers.numerals import number
-from latentfuse.evaluation.settings import DataSettings, InputError, suggestion
+from latentfuse.evaluation.settings import DataSettings, InputError
 from latentfuse.evaluation.tables import TWICE, Table, column_name
+from latentfuse.methods.settings import suggestion
 from latentfuse.question import random_key
 
 # In order of preference.
@@ -25,8 +26,14 @@ GOLD_COLUMNS = (
     *("answer_number", "answer_idx", "correct_answer", "final_answer", "gold", "gold_answer", "answer", "answers"),
     *("ground_truth", "target", "label", "correct", "solution"),
 )
+# All that a file has go before the question, in this order.
+CONTEXT_COLUMNS = (
+    *("instruction", "background", "scenario", "context", "passage", "article", "paragraph", "story", "document"),
+    *("vignette", "premise", "table", "body", "input"),
+)
 ID_COLUMNS = ("id", "unique_id", "question_id", "problem_id", "problemid", "record_id")
 SCIBENCH_TOLERANCE = 0.05
+MOST_CHARACTERS = 8_000_000  # in a question: about twice what a context of a million tokens holds
 
 _OPTION_COLUMNS = [
     [f"{prefix}{label}" for label in labels]
@@ -56,6 +63,7 @@ class Problem:
 @dataclass(frozen=True)
 class _Columns:
     question: str
+    context: list[str]
     gold: str | None
     id: str | None
     options: list[str]  # one column of lists, or a column an option
@@ -64,6 +72,11 @@ class _Columns:
 
 def question_columns(settings: DataSettings) -> Sequence[str]:
     return [column_name(settings.question_column)] if settings.question_column else QUESTION_COLUMNS
+
+
+def require_short(text: str) -> None:
+    if len(text) > MOST_CHARACTERS:
+        raise InputError(f"a text is over the limit of {MOST_CHARACTERS:,} characters; shorten or remove it")
 
 
 def problems_in(table: Table, settings: DataSettings) -> list[Problem]:
@@ -107,7 +120,12 @@ def _find_columns(table: Table, settings: DataSettings) -> _Columns:
         options = max((list(takewhile(names.__contains__, series)) for series in _OPTION_COLUMNS), key=len)
         options = options if len(options) > 1 and not {question, gold} & set(options) else []
     distractors = sorted(name for name in names if re.fullmatch(r"incorrect_answer_\d", name))
-    return _Columns(question, gold, find(settings.id_column, ID_COLUMNS), options, [] if options else distractors)
+    identifier = find(settings.id_column, ID_COLUMNS)
+    if settings.context_column is None:
+        context = [name for name in CONTEXT_COLUMNS if name in {*names} - {question, gold, identifier, *options}]
+    else:
+        context = [str(find(name)) for name in settings.context_column.split(",") if name]
+    return _Columns(question, context, gold, identifier, options, [] if options else distractors)
 
 
 def _text(value: Any, column: str | None) -> str:
@@ -118,7 +136,7 @@ def _text(value: Any, column: str | None) -> str:
         return ""
     if not isinstance(value, str | int | float | Decimal):
         raise InputError(f"{column} is {value!r:.60}, not text or a number; name another column")
-    text = str(value).strip()
+    require_short(text := str(value).strip())
     if not text.isascii() and re.search("[\ud800-\udfff]", text):
         raise InputError(f"{column} holds half of a Unicode surrogate pair; mend or remove that \\u escape")
     return unicodedata.normalize("NFC", text)
@@ -149,8 +167,18 @@ def _problem(row: dict[str, Any], columns: _Columns, settings: DataSettings, del
             tolerance = SCIBENCH_TOLERANCE
         elif re.fullmatch(r"[A-Za-z]|\([A-Za-z]\)", gold):
             text, choices = _inline_options(text)
+    parts = [part for column in columns.context if (part := _context(row, column)) and part not in text]
+    require_short(text := "\n\n".join([*parts, text]))
     tolerance = tolerance if settings.tolerance is None else settings.tolerance
     return Problem(cell(columns.id), text, gold or None, choices, tolerance)
+
+
+def _context(row: dict[str, Any], column: str) -> str:
+    """A cell's text, or its list of paragraphs."""
+    values = value if isinstance(value := row.get(column), list) else [value]
+    if any(isinstance(value, dict | list) for value in values):
+        raise InputError(f"{column} is {values!r:.60}, not text; name the columns to read with --context-column, or ''")
+    return "\n".join(_text(value, column) for value in values).strip()
 
 
 def _options(row: dict[str, Any], columns: list[str]) -> tuple[str, ...]:
@@ -160,7 +188,7 @@ def _options(row: dict[str, Any], columns: list[str]) -> tuple[str, ...]:
         if isinstance(listed, str):  # a list that a CSV writer printed
             try:
                 values = ast.literal_eval(listed)
-            except (ValueError, SyntaxError):
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 values = None
         if isinstance(values, dict) and all(len(str(key)) == 1 for key in values):
             values = [values[key] for key in sorted(values)]
@@ -210,7 +238,7 @@ def _inline_options(text: str) -> tuple[str, tuple[str, ...]]:
     for before, fewest in ((r"(?<=\n)[ \t]*", 2), (r"(?<=[\s,;])", 3)):
         for style in (r"\({}\)", r"{}\)", "{}:", r"{}\."):
             starts = list(re.finditer(before + style.format("A") + r"\s", text))
-            for start in reversed(starts):
+            for start in reversed(starts[-20:]):
                 marks = [start]
                 for letter in ascii_uppercase[1:]:
                     if not (mark := re.compile(before + style.format(letter) + r"\s").search(text, marks[-1].end())):

@@ -9,8 +9,8 @@ from typing import Any
 
 import jinja2
 
+from latentfuse.durable import replace_file
 from latentfuse.evaluation.charts import charts
-from latentfuse.evaluation.folder import replace_file
 from latentfuse.evaluation.report import Report
 from latentfuse.evaluation.summary import question_key
 

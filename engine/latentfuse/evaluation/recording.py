@@ -10,7 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
-from latentfuse.evaluation.folder import RunFolder, json_line, locked, replace_file, stored_methods
+from latentfuse.durable import replace_file
+from latentfuse.evaluation.folder import RunFolder, json_line, locked, stored_methods
 from latentfuse.evaluation.grading import grade
 from latentfuse.evaluation.layouts import Problem
 from latentfuse.evaluation.summary import write_summary

@@ -11,12 +11,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from latentfuse.console import console
 from latentfuse.evaluation import provenance
 from latentfuse.evaluation.cluster import Cluster, check_cluster, connected
-from latentfuse.evaluation.folder import RunFolder, locked, method_folder
+from latentfuse.evaluation.folder import ATTEMPT, RunFolder, locked, method_folder
 from latentfuse.evaluation.layouts import Problem
 from latentfuse.evaluation.progress import progress
 from latentfuse.evaluation.recording import Recorder
@@ -24,10 +22,8 @@ from latentfuse.evaluation.settings import DataSettings, EngineSettings, InputEr
 from latentfuse.evaluation.sources import load_questions
 from latentfuse.evaluation.summary import write_summary
 from latentfuse.evaluation.waves import learning_is_due, waves
-from latentfuse.evaluation.worker import Worker
+from latentfuse.evaluation.worker import Worker, require_room
 from latentfuse.question import Question
-
-_ATTEMPT = ("execution", "hardware", "versions", "startup_seconds", "resumed_at")
 
 
 @dataclass(frozen=True)
@@ -53,7 +49,7 @@ class Run:
         run: RunSettings,
     ) -> None:
         if run.on_ray:
-            check_cluster(engine)
+            check_cluster(engine, run)
         self.data, self.prompt, self.engine, self.settings = data, prompt, engine, run
         self.problems: Sequence[Problem] = load_questions(**asdict(data))
         self.shared = provenance.shared_settings(engine, prompt, self.problems)
@@ -65,6 +61,10 @@ class Run:
         problem = self.problems[index]
         return Question(problem.text, problem.choices, problem.id, **vars(prompt))
 
+    def shortest(self) -> Question:
+        questions = (self.question(index, self.prompt) for index in range(len(self.problems)))
+        return min(questions, key=lambda question: len(question.statement))
+
     @property
     def execution(self) -> dict[str, Any]:
         """What changes speed and not answers, and so may differ when a run is resumed."""
@@ -72,11 +72,12 @@ class Run:
         return engine | {name: getattr(self.settings, name) for name in ("concurrency", "workers", "profile")}
 
     def preview(self) -> None:
-        """Prints what would run. Loads the tokenizer alone, and writes nothing."""
+        """Prints what would run. Loads no weights, and writes nothing."""
         to_run = {job.label: len(self.missing(job)) for job in self.jobs}
 
         from latentfuse.model.chat import Chat
 
+        require_room(self.engine.model, self.shortest())
         prompt = Chat.load(self.shared["model"]).render(self.question(0, self.prompt))
         settings = {"methods": self.method_settings, **self.shared, "device": self.engine.device, **self.execution}
         settings |= {"data": asdict(self.data), "output_dir": str(self.directory), "to_run": to_run}
@@ -150,11 +151,10 @@ class Run:
     def _start(self, stack: ExitStack) -> Worker | Cluster:
         console.print(f"Loading {self.engine.model}")
         if not self.settings.on_ray:
-            return Worker(self.engine)
-        cpus = max(psutil.cpu_count(logical=False) or 1, self.settings.workers)
-        stack.enter_context(connected(self.settings.ray_address, cpus))
+            return Worker(self.engine, self.shortest())
+        stack.enter_context(connected(self.settings))
         # A worker's working directory is not ours.
-        return Cluster(replace(self.engine, model=self.shared["model"]), self.settings)
+        return Cluster(replace(self.engine, model=self.shared["model"]), self.settings, self.shortest())
 
     def _answer(self, job: Job, indices: list[int], worker: Worker | Cluster) -> int:
         """Returns the number of questions that failed."""
@@ -174,7 +174,7 @@ class Run:
         earlier = []
         if done:
             stored = job.folder.results()
-            attempts = [*stored["earlier_attempts"], {name: stored[name] for name in _ATTEMPT}]
+            attempts = [*stored["earlier_attempts"], {name: stored[name] for name in ATTEMPT}]
             earlier = [attempt for attempt in attempts if attempt["resumed_at"] < done]  # those that answered some
         attempt = {"execution": self.execution, **worker.describe(), "versions": provenance.versions()}
         job.folder.write_results(job.results | attempt | {"resumed_at": done, "earlier_attempts": earlier})

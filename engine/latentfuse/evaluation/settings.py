@@ -2,118 +2,100 @@
 
 from __future__ import annotations
 
-import codecs
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from difflib import get_close_matches
-from typing import Any, Literal
+from dataclasses import dataclass
+
+from latentfuse.methods.settings import Settings, setting
 
 
 class InputError(ValueError):
     """A fault in a file, an option or a folder, which the user can put right."""
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest name, or all of them."""
-    known = list(known)
-    nearest = get_close_matches(name.lower(), known, n=1)
-    return f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(known)}"
+class Options(Settings):
+    """Settings that are given as options, and so are refused by their options' names."""
 
-
-def _option(default: Any, help: str, metavar: str | None = None) -> Any:
-    return field(default=default, metadata={"help": help, "metavar": metavar})
-
-
-def _require_positive(settings: object, *names: str) -> None:
-    for name in names:
-        if (value := getattr(settings, name)) is not None and value < 1:
-            raise InputError(f"--{name.replace('_', '-')} is {value}; it must be at least 1")
+    def _refusal(self, name: str, wanted: str) -> InputError:
+        return InputError(f"--{name.replace('_', '-')} is {getattr(self, name)!r}; it must be {wanted}")
 
 
 @dataclass(frozen=True)
-class DataSettings:
+class DataSettings(Options):
     """Questions"""
 
-    dataset: str | None = _option(
-        None, "a JSONL, JSON, CSV, TSV or Parquet file, a folder of them, or a benchmark's name", "FILE_OR_NAME"
+    dataset: str | None = setting(
+        None, "a JSONL, JSON, CSV, TSV or Parquet file, a folder of them, or a benchmark's name", metavar="FILE_OR_NAME"
     )
-    range: str | None = _option(None, "only these positions, counted from 0, without STOP", "START:STOP")
-    sample: int | None = _option(None, "a random sample of this many, in file order")
-    sample_seed: int = _option(0, "the seed of that sample")
-    limit: int | None = _option(None, "only the first N, after --range and --sample")
-    question_column: str | None = _option(None, "the column with the question", "NAME")
-    gold_column: str | None = _option(None, "the column with the right answer", "NAME")
-    choices_column: str | None = _option(None, "the column with the options, or a column for each", "NAME,...")
-    id_column: str | None = _option(None, "the column that names each question", "NAME")
-    gold_format: Literal["letter", "index0", "index1", "text"] | None = _option(
-        None, "how a gold answer names an option, where the file leaves that open"
+    range: str | None = setting(None, "only these positions, counted from 0, without STOP", metavar="START:STOP")
+    sample: int | None = setting(None, "a random sample of this many, in file order", least=1)
+    sample_seed: int = setting(0, "the seed of that sample")
+    limit: int | None = setting(None, "only the first N, after --range and --sample", least=1)
+    question_column: str | None = setting(None, "the column with the question", metavar="NAME")
+    context_column: str | None = setting(None, "the columns whose text precedes it; '' for none", metavar="NAME,...")
+    gold_column: str | None = setting(None, "the column with the right answer", metavar="NAME")
+    choices_column: str | None = setting(None, "the column with the options, or a column for each", metavar="NAME,...")
+    id_column: str | None = setting(None, "the column that names each question", metavar="NAME")
+    gold_format: str | None = setting(
+        None, "how a gold answer names an option, if that is open", choices=("letter", "index0", "index1", "text")
     )
-    decimal: Literal["point", "comma"] | None = _option(None, "the decimal mark of gold answers such as 3,5")
-    encoding: str = _option("utf-8-sig", "the file's text encoding", "NAME")
-    tolerance: float | None = _option(None, "relative error allowed in numeric answers; SciBench's is 0.05")
+    decimal: str | None = setting(None, "the decimal mark of gold answers such as 3,5", choices=("point", "comma"))
+    encoding: str = setting("utf-8-sig", "the file's text encoding", metavar="NAME")
+    tolerance: float | None = setting(None, "relative error allowed in numbers; SciBench's is 0.05", least=0, below=1)
 
     def __post_init__(self) -> None:
-        _require_positive(self, "sample", "limit")
+        super().__post_init__()
         if self.range is not None and not re.fullmatch(r"\d*:\d*", self.range):
-            raise InputError(f"--range is {self.range!r}; write START:STOP, such as 100:200")
-        if self.tolerance is not None and not 0 <= self.tolerance < 1:
-            raise InputError(f"--tolerance is {self.tolerance}; give a share from 0 to 1, such as 0.05")
+            raise self._refusal("range", "START:STOP, such as 100:200")
         try:
-            codecs.lookup(self.encoding)
+            "a".encode(self.encoding)
         except LookupError:
-            raise InputError(f"--encoding is {self.encoding!r}; give a name such as utf-16 or cp1252") from None
+            raise self._refusal("encoding", "a name such as utf-16 or cp1252") from None
 
 
 @dataclass(frozen=True)
-class PromptSettings:
+class PromptSettings(Options):
     """Prompt"""  # the fields of Question that a run sets
 
-    instruction: str | None = _option(None, "follows each question, in place of the request for steps and a box")
-    system: str | None = _option(None, "the system prompt")
-    thinking: bool = _option(False, "thinking mode, in chat templates that have one, such as Qwen3's")
-    max_new_tokens: int = _option(512, "the cap on an answer's length")
-    seed: int = _option(0, "the seed of all noise and sampling")
-
-    def __post_init__(self) -> None:
-        _require_positive(self, "max_new_tokens")
+    instruction: str | None = setting(None, "follows each question, in place of the request for steps and a box")
+    system: str | None = setting(None, "the system prompt")
+    thinking: bool = setting(False, "thinking mode, in chat templates that have one, such as Qwen3's")
+    max_new_tokens: int = setting(512, "the cap on an answer's length", least=1)
+    seed: int = setting(0, "the seed of all noise and sampling")
 
 
 @dataclass(frozen=True)
-class EngineSettings:
+class EngineSettings(Options):
     """Engine"""  # the arguments of Engine
 
-    model: str = _option("HuggingFaceTB/SmolLM2-360M-Instruct", "a hub id or a folder", "ID_OR_FOLDER")
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option("auto", "the weights' type")
-    device: str = _option("auto", "auto, cpu, cuda or cuda:N", "DEVICE")
-    kv_tokens: int | None = _option(None, "the KV pool's size; by default, from free memory")
-    speculate: bool = _option(True, "lossless speculative decoding")
-    batch_invariant: bool = _option(True, "answers that do not depend on the rest of the batch")
-    enforce_eager: bool = _option(False, "no CUDA graphs")
-    gpu_memory_utilization: float = _option(0.9, "the share of a GPU's memory to use")
+    model: str = setting("HuggingFaceTB/SmolLM2-360M-Instruct", "a hub id or a folder", metavar="ID_OR_FOLDER")
+    dtype: str = setting("auto", "the weights' type", choices=("auto", "bfloat16", "float16", "float32"))
+    device: str = setting("auto", "auto, cpu, cuda or cuda:N", metavar="DEVICE")
+    kv_tokens: int | None = setting(None, "the KV pool's size; by default, from free memory", least=1)
+    speculate: bool = setting(True, "lossless speculative decoding")
+    batch_invariant: bool = setting(True, "answers that do not depend on the rest of the batch")
+    enforce_eager: bool = setting(False, "no CUDA graphs")
+    gpu_memory_utilization: float = setting(0.9, "the share of a GPU's memory to use", above=0, most=1)
 
     def __post_init__(self) -> None:
-        _require_positive(self, "kv_tokens")
+        super().__post_init__()
         if not re.fullmatch(r"auto|cpu|(cuda|mps|xpu)(:\d+)?", self.device):
-            raise InputError(f"--device is {self.device!r}; give auto, cpu, cuda or cuda:N")
-        if not 0 < (share := self.gpu_memory_utilization) <= 1:
-            raise InputError(f"--gpu-memory-utilization is {share}; give a share above 0 and at most 1")
+            raise self._refusal("device", "auto, cpu, cuda or cuda:N")
 
 
 @dataclass(frozen=True)
-class RunSettings:
+class RunSettings(Options):
     """Run"""
 
-    output_dir: str | None = _option(None, "the run's folder; by default one under runs/, named by the settings", "DIR")
-    repeats: int = _option(1, "run each method with this many seeds, from --seed up")
-    concurrency: int | None = _option(None, "questions in flight on each engine; 1 measures latency alone")
-    workers: int = _option(1, "engines, one a GPU, on Ray")
-    ray_address: str | None = _option(None, "an existing Ray cluster, in place of a local one", "HOST:PORT")
-    profile: bool = _option(False, "write a Perfetto timeline for each method, and print the engine's time by phase")
-    dry_run: bool = _option(False, "print the first prompt and the effective settings, and stop")
+    output_dir: str | None = setting(None, "the run's folder; by default in runs/, named by settings", metavar="DIR")
+    repeats: int = setting(1, "run each method with this many seeds, from --seed up", least=1, most=1024)
+    concurrency: int | None = setting(None, "questions in flight on each engine; 1 measures latency alone", least=1)
+    workers: int = setting(1, "engines, one a GPU, on Ray", least=1, most=1024)
+    ray_address: str | None = setting(None, "an existing Ray cluster, in place of a local one", metavar="HOST:PORT")
+    profile: bool = setting(False, "write a Perfetto timeline for each method, and print the engine's time by phase")
+    dry_run: bool = setting(False, "print the first prompt and the effective settings, and stop")
 
     def __post_init__(self) -> None:
-        _require_positive(self, "repeats", "concurrency", "workers")
+        super().__post_init__()
         if self.profile and self.on_ray:
             raise InputError("--profile follows one engine in this process; leave out --workers and --ray-address")
 

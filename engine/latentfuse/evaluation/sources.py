@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from latentfuse.evaluation.layouts import Problem, problems_in, question_columns
-from latentfuse.evaluation.settings import DataSettings, InputError, suggestion
-from latentfuse.evaluation.tables import SUFFIXES, Table, from_records, read_table
+from latentfuse.evaluation.settings import DataSettings, InputError
+from latentfuse.evaluation.tables import SUFFIXES, Table, from_records, read_table, require_small
+from latentfuse.methods.settings import suggestion
 from latentfuse.question import random_key
 
 BUNDLED = Path(__file__).with_name("word-problems.jsonl")
@@ -37,6 +38,7 @@ def load_questions(dataset: str | os.PathLike[str] | None = None, **options: Any
     problems: list[Problem] = []
     uses: Counter[str] = Counter()
     for prefix, table in _tables(settings):
+        require_small(settings.dataset, rows=len(problems) + len(table.rows))
         for position, problem in enumerate(problems_in(table, settings)):
             name = unique = prefix + (problem.id or str(position))
             while uses[unique]:
@@ -56,9 +58,10 @@ def _tables(settings: DataSettings) -> Iterator[tuple[str, Table]]:
     elif spelling in _SPELLINGS:
         yield "", _download(_SPELLINGS[spelling])
     elif path.is_dir() and settings.dataset:
-        files = [file for file in sorted(path.glob("[!.]*")) if file.suffix.lower() in SUFFIXES]
+        files = [file for file in sorted(path.glob("[!.]*")) if file.suffix.lower() in SUFFIXES and file.is_file()]
         if not files:
             raise InputError(f"the folder {path} holds no {', '.join(SUFFIXES)} file")
+        require_small(path, size=sum(file.stat().st_size for file in files))
         for file in files:
             yield f"{file.stem}/", read_table(file, settings.encoding, question_columns(settings))
     elif spelling == "jama":

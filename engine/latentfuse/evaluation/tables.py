@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import io
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -18,15 +17,18 @@ from typing import Any
 from latentfuse.evaluation.settings import InputError
 
 SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet")
+MOST_BYTES, MOST_ROWS = 512 << 20, 1_000_000  # in a file, or in a folder's files together
 TWICE = object()  # the cell of a column whose name occurs twice, which is a fault only if that column is read
 _SPACE = re.compile(r"\s*")
 _HEAD = 30  # rows among which a header is looked for
+
+Row = tuple[str, dict[str, Any]]  # a place such as "line 3", and the cells by column_name
 
 
 @dataclass(frozen=True)
 class Table:
     name: str
-    rows: list[tuple[str, dict[str, Any]]]  # a place such as "line 3", and the cells by column_name
+    rows: list[Row]
     delimiter: str | None = None
 
 
@@ -43,8 +45,20 @@ def cells(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return row
 
 
+def require_small(name: object, size: int = 0, rows: int = 0) -> None:
+    if size > MOST_BYTES or rows > MOST_ROWS:
+        limit = f"{MOST_BYTES >> 20} MiB" if size > MOST_BYTES else f"{MOST_ROWS:,} questions"
+        raise InputError(f"{name} is over the limit of {limit}; save the rows that you need as a smaller file")
+
+
 def from_records(name: str, records: Iterable[dict[str, Any]]) -> Table:
-    return Table(name, [(f"row {number}", cells(record.items())) for number, record in enumerate(records, 1)])
+    return _table(name, ((f"row {number}", cells(record.items())) for number, record in enumerate(records, 1)))
+
+
+def _table(name: object, rows: Iterable[Row], delimiter: str | None = None) -> Table:
+    table = Table(str(name), list(islice(rows, MOST_ROWS + 1)), delimiter)
+    require_small(name, rows=len(table.rows))
+    return table
 
 
 def read_table(path: Path, encoding: str, question_columns: Collection[str]) -> Table:
@@ -52,29 +66,34 @@ def read_table(path: Path, encoding: str, question_columns: Collection[str]) -> 
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise InputError(f"{path}: cannot read a {suffix or 'nameless'} file; save it as {', '.join(SUFFIXES)}")
+    require_small(path, size=path.stat().st_size)
     if suffix == ".parquet":
-        return _read_parquet(path)
+        return from_records(str(path), _parquet_records(path))
     try:
         text = path.read_text(encoding)
     except UnicodeError as error:
         raise InputError(f"{path}: {error}; save it as UTF-8, or pass --encoding, such as cp1252 or utf-16") from None
     if suffix in (".csv", ".tsv"):
         return _read_delimited(path, text, question_columns)
-    return Table(str(path), list(_json_rows(path, text, question_columns)))
+    return _table(path, _json_rows(path, text, question_columns))
 
 
-def _read_parquet(path: Path) -> Table:
+def _parquet_records(path: Path) -> Iterator[dict[str, Any]]:
     import pyarrow
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            return from_records(str(path), file.read().to_pylist())
+            require_small(path, rows=file.metadata.num_rows)
+            size = 0
+            for batch in file.iter_batches(256):  # a small file can unpack to any size
+                require_small(f"{path}, unpacked,", size=(size := size + batch.nbytes))
+                yield from batch.to_pylist()
     except pyarrow.ArrowException as error:
         raise InputError(f"{path}: not a readable Parquet file: {error}") from None
 
 
-def _json_rows(path: Path, text: str, question_columns: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _json_rows(path: Path, text: str, question_columns: Collection[str]) -> Iterator[Row]:
     """Any run of JSON values: JSON Lines, one array, or an object around one array."""
     decoder = json.JSONDecoder(object_pairs_hook=cells, parse_float=str, strict=False)
     line, counted, end = 1, 0, 0
@@ -86,6 +105,8 @@ def _json_rows(path: Path, text: str, question_columns: Collection[str]) -> Iter
             begun = f" in the value that starts on line {line}" if 1 < line < error.lineno else ""
             found = text[error.pos : error.pos + 20].partition("\n")[0]
             raise InputError(f"{path}, line {error.lineno}: not JSON{begun}: {error.msg} at {found!r}") from None
+        except RecursionError:
+            raise InputError(f"{path}, line {line}: too deeply nested to be a question") from None
         if isinstance(value, dict) and not any(name in value for name in question_columns):
             lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
             value = lists[0] if len(lists) == 1 else value
@@ -100,7 +121,8 @@ def _json_rows(path: Path, text: str, question_columns: Collection[str]) -> Iter
 def _split(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """The rows that hold something, each with its first line."""
     csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    lines = (line[0] for line in re.finditer(r".*\n|.+", text))  # StringIO would copy it at four bytes a character
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = 1
     try:
         for row in reader:
@@ -150,7 +172,11 @@ def _read_delimited(path: Path, text: str, question_columns: Collection[str]) ->
         )
     usual = "\t" if path.suffix.lower() == ".tsv" else ","
     delimiter, skipped, names = max(layouts, key=lambda layout: (len(layout[2]), layout[0] == usual))
-    rows, width = [], _filled(names)
+    return _table(path, _delimited_rows(path, text, delimiter, skipped, names), delimiter)
+
+
+def _delimited_rows(path: Path, text: str, delimiter: str, skipped: int, names: list[str]) -> Iterator[Row]:
+    width = _filled(names)
     for line, row in islice(_split(path, text, delimiter), skipped, None):
         if len(row) < width or _filled(row) > len(names):
             raise InputError(
@@ -158,5 +184,4 @@ def _read_delimited(path: Path, text: str, question_columns: Collection[str]) ->
                 f"give each row a cell for every column, and put quotes around a cell that holds {delimiter!r}"
             )
         if column_name(row[0]) != names[0] or list(map(column_name, row)) != names:  # joined files repeat the header
-            rows.append((f"line {line}", cells(zip(names, row, strict=False))))
-    return Table(str(path), rows, delimiter)
+            yield f"line {line}", cells(zip(names, row, strict=False))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import traceback
 from collections.abc import Generator, Sequence
 from dataclasses import asdict
@@ -10,17 +11,39 @@ from pathlib import Path
 from typing import Any
 
 from latentfuse.evaluation.recording import Outcome
-from latentfuse.evaluation.settings import EngineSettings
+from latentfuse.evaluation.settings import EngineSettings, InputError
 from latentfuse.methods.learning import Learner
 from latentfuse.question import Question, Solution
 
 Wave = Sequence[tuple[int, Question]]  # each question after its index in the run
 
 
+def require_room(model: str, shortest: Question) -> None:
+    """Refuses a token cap under which no question fits the model's context. It reads no weights."""
+    import torch
+    from transformers import AutoConfig
+
+    from latentfuse.model.chat import Chat, require_folder_or_hub_id
+    from latentfuse.model.spec import read_spec
+
+    require_folder_or_hub_id(model := os.path.expanduser(model))
+    context = read_spec(AutoConfig.from_pretrained(model, trust_remote_code=False), torch.device("cpu")).context_length
+    cap, text = shortest.max_new_tokens, shortest.prompt + (shortest.system or "")
+    if cap + len(text.encode()) < context // 2:  # far from the limit: a tokenizer can take seconds to load
+        return
+    if (prompt := len(Chat.load(model).ask(shortest))) + cap > context:
+        way_out = f"lower it to {context - prompt:,} or less" if prompt < context else "use shorter questions"
+        raise InputError(
+            f"--max-new-tokens is {cap:,}, but the context of {model} holds {context:,} tokens, "
+            f"and the shortest prompt takes {prompt:,}; {way_out}"
+        )
+
+
 class Worker:
-    def __init__(self, settings: EngineSettings) -> None:
+    def __init__(self, settings: EngineSettings, shortest: Question) -> None:
         from latentfuse import Engine
 
+        require_room(settings.model, shortest)
         self.engine = Engine(**asdict(settings))
         self.engine.warm_up()
 

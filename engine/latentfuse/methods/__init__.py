@@ -5,7 +5,6 @@ Nothing here imports torch until a method runs, so that settings are checked bef
 
 import os
 import sys
-from difflib import get_close_matches
 from pkgutil import resolve_name
 from typing import Any
 
@@ -17,6 +16,7 @@ from latentfuse.methods.ltpo import LTPO, LTPOGroup
 from latentfuse.methods.ltpo_gradient import LTPOGradient
 from latentfuse.methods.self_consistency import SelfConsistency
 from latentfuse.methods.self_refine import SelfRefine
+from latentfuse.methods.settings import suggestion
 from latentfuse.methods.soft_thinking import SoftThinking
 
 __all__ = [
@@ -67,8 +67,7 @@ def method_class(name: str) -> type:
     if name in METHODS:
         return METHODS[name]
     if ":" not in name:
-        nearest = "".join(f"did you mean {match}? " for match in get_close_matches(name, METHODS, 1))
-        raise ValueError(f"unknown method {name!r}; {nearest}Choose from {', '.join(METHODS)}, or give module:Class")
+        raise ValueError(f"unknown method {name!r} (your own is written module:Class); {suggestion(name, METHODS)}")
     found = import_object(name)
     if not isinstance(found, type) or not (hasattr(found, "solve") or hasattr(found, "learning")):
         raise ValueError(f"{name} is not a method: it must be a class with an async solve(question, model)")

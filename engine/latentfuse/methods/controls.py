@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from latentfuse.methods.settings import Settings, setting
-from latentfuse.methods.thoughts import Thoughts
+from latentfuse.methods.thoughts import MOST_TOKENS, Thoughts
 from latentfuse.question import Question, Solution
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Placeholders(Settings):
     """LTPO's prompt, with zero steps."""
 
-    tokens: int = setting(8, "latent tokens, K", least=1)
+    tokens: int = setting(8, "latent tokens, K", least=1, most=MOST_TOKENS)
 
     async def solve(self, question: Question, model: Model) -> Solution:
         thoughts = Thoughts.lay_out(question, model, self.tokens)

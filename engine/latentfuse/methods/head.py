@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from latentfuse.model.checkpoint import Checkpoint
-from latentfuse.runtime.linear import project
+from latentfuse.runtime.linear import project, wide_product
 from latentfuse.runtime.step import to_device
 from latentfuse_kernels.arguments import Draws
 
-CHUNK = 2048  # rows of the head that are in fp32 at a time
+DRAWN_ROWS = 512  # copies of a row of logits that are held at a time
 
 
 @contextmanager
@@ -57,6 +57,10 @@ class Head:
 
     def sample(self, logits: Tensor, keys: Sequence[int]) -> Tensor:
         """[len(keys), n] tokens, each of which depends on its key and its position alone."""
+        group = max(DRAWN_ROWS // len(logits), 1)
+        return torch.cat([self._draw(logits, keys[first : first + group]) for first in range(0, len(keys), group)])
+
+    def _draw(self, logits: Tensor, keys: Sequence[int]) -> Tensor:
         samples, positions = len(keys), len(logits)
         ones = logits.new_ones(samples * positions)
         counters = torch.arange(positions, dtype=torch.int32, device=self._device).repeat(samples)
@@ -81,11 +85,5 @@ class Head:
             mix = logits.softmax(-1).mul_(-shares.sum())
             for share, row in zip(shares, tokens.long(), strict=True):  # one by one, in a fixed order on a GPU too
                 mix.scatter_add_(1, row[:, None], share.expand(len(row), 1))
-            if self.weight.is_cuda and self.weight.dtype == torch.bfloat16:
-                return torch.mm(mix.bfloat16(), self.weight, torch.float32)
             # Denormal probabilities would slow a CPU's product down a hundredfold.
-            mix.masked_fill_(mix.abs() < 1e-30, 0.0)
-            total = mix.new_zeros(len(mix), self.weight.shape[1])
-            for columns, rows in zip(mix.split(CHUNK, 1), self.weight.split(CHUNK), strict=True):
-                total.addmm_(columns, rows.float())
-            return total
+            return wide_product(mix.masked_fill_(mix.abs() < 1e-30, 0.0), self.weight)

@@ -20,10 +20,10 @@ CHECKS = {CALCULATION: 2.0, COMPLETENESS: 2.0, FINAL_ANSWER: 1.0, COMPREHENSION:
 class LatentSeek(Judged):
     """The reward is Q - 1: minus the weighted share of failed checks."""
 
-    steps: int = setting(10, "optimisation steps at most", least=0)
+    steps: int = setting(10, "optimisation steps at most", least=0, most=10_000)
     lr: float = setting(0.05, "Adam's step size", least=0)
     fraction: float = setting(0.2, "the share of the first answer whose states are optimised", above=0, most=1)
-    max_latents: int = setting(300, "the cap on their count", least=1)
+    max_latents: int = setting(300, "the cap on their count", least=1, most=4096)
     threshold: float = setting(-0.2, "stop once the reward exceeds this; 0 never stops", least=-1)
 
     async def solve(self, question: Question, model: Model) -> Solution:

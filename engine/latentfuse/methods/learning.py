@@ -11,7 +11,7 @@ from latentfuse.question import Question, Solution
 
 if TYPE_CHECKING:
     from latentfuse import Engine
-    from latentfuse.runtime.engine import Method
+    from latentfuse.runtime.jobs import Method
 
 Outcomes = Iterator[tuple[int, Solution | Exception]]
 

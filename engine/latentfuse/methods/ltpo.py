@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from latentfuse.methods.settings import Settings, setting
-from latentfuse.methods.thoughts import Thoughts
+from latentfuse.methods.thoughts import MOST_TOKENS, Thoughts
 from latentfuse.question import Question, Solution
 
 if TYPE_CHECKING:
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
     from latentfuse import Model
     from latentfuse.runtime.requests import Scores
+
+MOST_ROWS = 65_536  # of a group's candidates, which are held at once: 1 GiB at a hidden size of 4,096
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,8 @@ class Move:
 
 @dataclass(frozen=True)
 class LatentSearch(Settings):
-    tokens: int = setting(8, "latent tokens, K", least=1)
-    steps: int = setting(10, "optimisation steps", least=0)
+    tokens: int = setting(8, "latent tokens, K", least=1, most=MOST_TOKENS)
+    steps: int = setting(10, "optimisation steps", least=0, most=10_000)
     top_k: int = setting(10, "likeliest tokens that confidence is measured on", least=1)
     keep: str = setting("best", "which step's latents to answer from", choices=("best", "last"))
     threshold: float | None = setting(None, "stop once a step's reward reaches this", above=-math.inf)
@@ -78,6 +80,11 @@ class LTPO(LatentSearch):
     decay: float = setting(0.9, "factor on sigma after each step", above=0, most=1)
     lr: float = setting(0.04, "step size", least=0)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sigma * self.decay**self.steps < 1e-30:  # a step is lr * R / sigma long, and would overflow
+            raise self._refusal("steps", f"fewer, since decay={self.decay} takes sigma to zero")
+
     async def moves(self, thoughts: Thoughts) -> AsyncGenerator[Move, None]:
         ops, key, latents = thoughts.model.ops, thoughts.question.key("latents"), thoughts.start
         for step in range(self.steps):
@@ -91,9 +98,14 @@ class LTPO(LatentSearch):
 class LTPOGroup(LatentSearch):
     """A group of perturbations a step, scored in one pass and weighted by their normalised rewards."""
 
-    group: int = setting(8, "candidates a step, G", least=2)
+    group: int = setting(8, "candidates a step, G", least=2, most=4096)
     sigma: float = setting(1.6, "deviation of a perturbation, in units of the embeddings' RMS", above=0)
     lr: float = setting(1.6, "step size, in the same unit", least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.group * self.tokens > MOST_ROWS:
+            raise self._refusal("group", f"at most {MOST_ROWS // self.tokens:,} with tokens={self.tokens}")
 
     async def moves(self, thoughts: Thoughts) -> AsyncGenerator[Move, None]:
         import torch

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SelfConsistency(Settings):
-    samples: int = setting(8, "answers that vote", least=1)
+    samples: int = setting(8, "answers that vote", least=1, most=16_384)
     temperature: float = setting(0.7, "sampling temperature", least=0)
     top_p: float = setting(0.95, "probability mass that is sampled from", above=0, most=1)
     top_k: int = setting(0, "likeliest tokens that are sampled from; 0 for all", least=0)
@@ -33,6 +33,6 @@ class SelfConsistency(Settings):
             )
             for sample in range(self.samples)
         )
-        cut_off = [output.finish_reason == "length" for output in outputs]
-        result = await model.wait(vote([output.text for output in outputs], question.choices, cut_off))
+        texts, cut_off = [it.text for it in outputs], [it.finish_reason == "length" for it in outputs]
+        result = await model.wait(vote(texts, question.choices, cut_off, question.text))
         return Solution(outputs[result.winner], {"answers": result.answers, "votes": result.count})

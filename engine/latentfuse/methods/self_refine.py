@@ -17,7 +17,7 @@ REVISE = "Now answer the question again, putting right whatever you found."
 
 @dataclass(frozen=True)
 class SelfRefine(Settings):
-    rounds: int = setting(1, "critiques and revisions at most; an unchanged answer ends them", least=1)
+    rounds: int = setting(1, "critiques and revisions at most; an unchanged answer ends them", least=1, most=1000)
     critique_tokens: int = setting(256, "the cap on a critique", least=1)
 
     async def solve(self, question: Question, model: Model) -> Solution:

@@ -1,9 +1,14 @@
-"""Declares a method's settings, with their help and bounds, and checks them."""
+"""Declares settings, with their help and bounds, and checks them."""
 
 import math
+import operator
+from collections.abc import Iterable
 from dataclasses import field, fields
+from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
+
+_HOLDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
 
 
 def setting(
@@ -13,9 +18,20 @@ def setting(
     least: float | None = None,
     above: float | None = None,
     most: float | None = None,
+    below: float | None = None,
     choices: tuple[str, ...] = (),
+    metavar: str | None = None,
 ) -> Any:
-    return field(default=default, metadata={"help": help, "bounds": (least, above, most), "choices": choices})
+    """`metavar` stands for the value in the command line's help."""
+    bounds = {words: it for words, it in zip(_HOLDS, (least, above, most, below), strict=True) if it is not None}
+    return field(default=default, metadata={"help": help, "bounds": bounds, "choices": choices, "metavar": metavar})
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest name, or all of them."""
+    known = list(known)
+    nearest = get_close_matches(name.lower(), known, n=1)
+    return f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(known)}"
 
 
 class Settings:
@@ -23,21 +39,17 @@ class Settings:
 
     def __post_init__(self) -> None:
         for declared in fields(self):  # type: ignore[arg-type]
-            value, name = getattr(self, declared.name), f"{type(self).__name__}'s {declared.name}"
-            if value is None and declared.default is None:
+            value, bounds = getattr(self, declared.name), declared.metadata.get("bounds", {})
+            if value is None and (declared.default is None or "None" in str(declared.type)):
                 continue
             if (choices := declared.metadata.get("choices")) and value not in choices:
-                raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-            least, above, most = declared.metadata.get("bounds", (None,) * 3)
-            if least is None and above is None and most is None:
-                continue
-            kind, noun = (Integral, "an integer") if type(declared.default) is int else (Real, "a finite number")
-            if not isinstance(value, kind) or not math.isfinite(value):
-                raise ValueError(f"{name} must be {noun}, not {value!r}")
-            for words, bound, broken in (
-                ("at least", least, least is not None and value < least),
-                ("above", above, above is not None and value <= above),
-                ("at most", most, most is not None and value > most),
-            ):
-                if broken:
-                    raise ValueError(f"{name} must be {words} {bound}, not {value!r}")
+                raise self._refusal(declared.name, f"one of {', '.join(choices)}")
+            whole = declared.type in (int, "int", int | None, "int | None")
+            if bounds and not (isinstance(value, Integral if whole else Real) and abs(value) < math.inf):
+                raise self._refusal(declared.name, "an integer" if whole else "a finite number")
+            for words, bound in bounds.items():
+                if not _HOLDS[words](value, bound):
+                    raise self._refusal(declared.name, f"{words} {bound:,}")
+
+    def _refusal(self, name: str, wanted: str) -> ValueError:
+        return ValueError(f"{type(self).__name__}'s {name} must be {wanted}, not {getattr(self, name)!r}")

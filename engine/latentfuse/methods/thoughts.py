@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from latentfuse import Model
     from latentfuse.runtime.context import Context
 
+MOST_TOKENS = 1024
 INTRODUCTION = "\n\nThe tokens that follow are private space for your thinking: "
 
 

@@ -11,41 +11,46 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from latentfuse.methods.judge import Judged
-from latentfuse.methods.latentevolve.store import Store, find_memory
+from latentfuse.methods.latentevolve.store import MOST_EPISODES, Store, find_memory
 from latentfuse.methods.learning import Learning, Outcomes
 from latentfuse.methods.settings import setting
 from latentfuse.question import Question
 
 if TYPE_CHECKING:
     from latentfuse import Engine
-    from latentfuse.runtime.engine import Method
+    from latentfuse.runtime.jobs import Method
+
+MOST_DRAWS = 16_384  # tokens in a round's openings
 
 
 @dataclass(frozen=True)
 class LatentEvolve(Judged):
     """`engine.solve(questions, method)` forgets what it learns. Solve with `method.learning(folder)` to keep it."""
 
-    latents: int = setting(15, "tokens of the opening, L", least=1)
-    rounds: int = setting(10, "rounds of refinement at most, K", least=0)
-    rollouts: int = setting(8, "openings sampled in a round, M", least=1)
+    latents: int = setting(15, "tokens of the opening, L", least=1, most=1024)
+    rounds: int = setting(10, "rounds of refinement at most, K", least=0, most=1000)
+    rollouts: int = setting(8, "openings sampled in a round, M", least=1, most=1024)
     patience: int = setting(3, "stop after this many rounds with no new best mean Q; 0 never stops", least=0)
     advantage: str = setting("normalised", "a rollout's weight, from Q", choices=("raw", "leave-one-out", "normalised"))
     lr: float = setting(4.0, "step size", least=0)
     lr_unit: str = setting("logits", "a step in logits carries across models", choices=("logits", "absolute"))
+    significance: float | None = setting(
+        2.0, "undo the rounds unless mean Q rose by this many standard errors; none never does", least=0
+    )
     threshold: float = setting(0.5, "archive an episode if its last round's mean Q reaches this", above=-math.inf)
 
     day: bool = setting(True, "start from the momenta of the nearest episodes")
-    neighbours: int = setting(7, "episodes retrieved, k", least=1)
+    neighbours: int = setting(7, "episodes retrieved, k", least=1, most=1024)
     wave: int = setting(25, "questions that read one snapshot of the memory; 1 is the paper's order", least=1)
-    capacity: int = setting(20_000, "episodes kept; the oldest give way", least=1)
+    capacity: int = setting(20_000, "episodes kept; the oldest give way", least=1, most=MOST_EPISODES)
     memory: str | None = setting(None, "an earlier run's memory to start from, which stays as it is")
     frozen: bool = setting(False, "use that memory, and learn nothing")
 
     night: bool = setting(True, "train the weaver")
     period: int = setting(200, "questions from one night to the next, T", least=1)
     weaver: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "the causal LM that a memory's weaver starts as")
-    night_epochs: int = setting(4, "passes over a night's episodes", least=1)
-    night_episodes: int = setting(1024, "episodes that a night trains on at most, drawn from all", least=1)
+    night_epochs: int = setting(4, "passes over a night's episodes", least=1, most=1000)
+    night_episodes: int = setting(1024, "episodes that a night trains on, drawn from all", least=1, most=65_536)
     night_lr: float = setting(1e-4, "the learning rate of the weaver's LM; 0 trains its two maps alone", least=0)
 
     def __post_init__(self) -> None:
@@ -53,6 +58,8 @@ class LatentEvolve(Judged):
         name = type(self).__name__
         if self.rollouts < 2 and self.advantage != "raw":
             raise ValueError(f"{name}'s advantage={self.advantage} compares rollouts; give 2 or more, or advantage=raw")
+        if self.rollouts * self.latents > MOST_DRAWS:
+            raise self._refusal("rollouts", f"at most {MOST_DRAWS // self.latents:,} with latents={self.latents}")
         if self.frozen and self.memory is None:
             raise ValueError(f"{name}'s frozen=true needs a memory to use; give memory=FOLDER")
         # Paths become absolute, as a worker's working directory is not the caller's.
@@ -87,5 +94,6 @@ class PaperLatentEvolve(LatentEvolve):
     advantage: str = _preset("advantage", "raw")
     lr: float = _preset("lr", 0.3)
     lr_unit: str = _preset("lr_unit", "absolute")
+    significance: float | None = _preset("significance", None)
     wave: int = _preset("wave", 1)
     weaver: str = _preset("weaver", "Qwen/Qwen2.5-1.5B")

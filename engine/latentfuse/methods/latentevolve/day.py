@@ -1,5 +1,6 @@
 """A day: start one question's latents from the weaver and the memory, and refine them on the judge's scores."""
 
+import math
 import statistics
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,12 @@ def advantages(quality: list[float], kind: str) -> list[float]:
     return [(q - mean) / scale for q in quality]
 
 
+def has_risen(first: list[float], last: list[float], errors: float | None) -> bool:
+    """Whether the mean rose by more than `errors` standard errors: Welch's t, which any scale of Q leaves alike."""
+    variance = (statistics.pvariance(first) + statistics.pvariance(last)) / max(len(first) - 1, 1)
+    return errors is None or statistics.mean(last) - statistics.mean(first) > errors * math.sqrt(variance)
+
+
 @dataclass(frozen=True)
 class Day:
     """The method that answers one wave."""
@@ -50,34 +57,45 @@ class Day:
         rollouts = Rollouts(question, model, Judge(settings, CRITERIA, question, model))
         greedy = await rollouts.greedy(settings.latents, settings.latents)
         base = greedy.hidden_states
-        latents, neighbours = self.start(base)
-        [started] = rollouts.openings(head.likeliest(head.logits(latents)))
+        start, neighbours = self.start(base)
+        latents, scores = await self.refine(question, rollouts, start)
+        means = [statistics.mean(quality) for quality in scores]
+        # A step follows the judge's noise as readily as its signal, and on noise it only garbles the opening.
+        undone = len(scores) > 1 and not has_risen(scores[0], scores[-1], settings.significance)
+        if undone:
+            latents = start
 
-        lr = settings.lr / head.gain if settings.lr_unit == "logits" else settings.lr
-        means: list[float] = []
-        for round in range(settings.rounds):
-            keys = [question.key("opening", round, sample) for sample in range(settings.rollouts)]
-            tokens = head.sample(head.logits(latents), keys)
-            quality = await rollouts.quality(rollouts.openings(tokens))
-            weights = advantages(quality, settings.advantage)
-            # Logits are not kept over the rollouts, when every question of the wave would hold a copy.
-            logits = head.logits(latents) if settings.advantage == "raw" else None
-            latents = latents + lr * head.gradient(tokens, weights, logits)
-            means.append(statistics.mean(quality))
-            if 0 < settings.patience <= round - means.index(max(means)):
-                break
-
+        [started] = rollouts.openings(head.likeliest(head.logits(start)))
         [opening] = rollouts.openings(head.likeliest(head.logits(latents)))
         answer = await rollouts.answer(opening)
-        archived = bool(means) and means[-1] >= settings.threshold and not settings.frozen
+        quality = means[0 if undone else -1] if means else -math.inf
+        archived = quality >= settings.threshold and not settings.frozen
         trace = {"rewards": means, "neighbours": neighbours, "opening_started": model.chat.decode(started)}
-        trace |= {**rollouts.trace(tuple(greedy.token_ids), opening), "archived": archived, "cycle": self.cycle}
+        trace |= {**rollouts.trace(tuple(greedy.token_ids), opening), "undone": undone}
+        trace |= {"archived": archived, "cycle": self.cycle}
         if not archived:
             return Solution(answer, trace)
-        note = {"id": question.id, "question": question.statement, "length": len(base), "quality": means[-1]}
+        note = {"id": question.id, "question": question.statement, "length": len(base), "quality": quality}
         note |= {name: trace[name] for name in ("opening_before", "opening_after")}
         before, after = (self._padded(rows).cpu().numpy() for rows in (base, latents))
         return Lesson(answer, trace, episode=Episode(before, after, note))
+
+    async def refine(self, question: Question, rollouts: Rollouts, latents: Tensor) -> tuple[Tensor, list[list[float]]]:
+        """The latents after the rounds of policy gradient (Eq. 6), and each round's scores."""
+        settings, head = self.settings, self.head
+        lr = settings.lr / head.gain if settings.lr_unit == "logits" else settings.lr
+        scores, means = [], []
+        for round in range(settings.rounds):
+            keys = [question.key("opening", round, sample) for sample in range(settings.rollouts)]
+            tokens = head.sample(head.logits(latents), keys)
+            scores.append(quality := await rollouts.quality(rollouts.openings(tokens)))
+            # Logits are not kept over the rollouts, when every question of the wave would hold a copy.
+            logits = head.logits(latents) if settings.advantage == "raw" else None
+            latents = latents + lr * head.gradient(tokens, advantages(quality, settings.advantage), logits)
+            means.append(statistics.mean(quality))
+            if 0 < settings.patience <= round - means.index(max(means)):
+                break
+        return latents, scores
 
     @torch.no_grad()
     def start(self, base: Tensor) -> tuple[Tensor, list[dict[str, Any]]]:

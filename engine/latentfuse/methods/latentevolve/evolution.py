@@ -14,7 +14,7 @@ from latentfuse.methods.latentevolve import LatentEvolve
 from latentfuse.methods.latentevolve.day import Day, Lesson
 from latentfuse.methods.latentevolve.memory import Memory
 from latentfuse.methods.latentevolve.night import consolidate, require_weaver
-from latentfuse.methods.latentevolve.store import MANIFEST, Manifest, Store, read_episode, write_episodes
+from latentfuse.methods.latentevolve.store import MANIFEST, WEAVER, Manifest, Store, read_episode, write_episodes
 from latentfuse.methods.latentevolve.weaver import Weaver
 from latentfuse.methods.learning import Learning
 from latentfuse.model.checkpoint import Checkpoint
@@ -131,7 +131,7 @@ class Evolution(Learning):
         """Delete the files that the manifest has left behind, now or before a kill."""
         folder, first_needed = self.store.folder, {"episodes": manifest.first_file, "pending": manifest.done}
         for name in os.listdir(folder):
-            if re.fullmatch(r"weaver-\d{8}", name) and name != manifest.weaver:
+            if WEAVER.fullmatch(name) and name != manifest.weaver:
                 shutil.rmtree(folder / name)
             elif (file := re.match(r"(episodes|pending)-(\d{8})\.", name)) and int(file[2]) < first_needed[file[1]]:
                 (folder / name).unlink()

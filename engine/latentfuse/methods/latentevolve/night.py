@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from rich.progress import track
 from torch import Tensor
@@ -20,6 +19,7 @@ from latentfuse.methods.latentevolve.store import Episode
 from latentfuse.methods.latentevolve.weaver import Weaver
 from latentfuse.model.chat import require_folder_or_hub_id
 from latentfuse.question import random_key
+from latentfuse.runtime.memory import free_bytes
 
 HOLD_OUT_EVERY = 5  # by episode number, so that no night ever trains on what a later one holds out
 HELD_OUT = 128  # the newest of them
@@ -32,16 +32,14 @@ def require_weaver(name: str, device: torch.device, pool: int) -> None:
     try:
         require_folder_or_hub_id(name)
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        with torch.device("meta"):
-            size = 4 * AutoModelForCausalLM.from_config(config).base_model.num_parameters()
+        with torch.device("meta"):  # a config may name classes of its own, or an attention kernel on the hub
+            model = AutoModelForCausalLM.from_config(config, trust_remote_code=False, attn_implementation="eager")
+        size = 4 * model.base_model.num_parameters()
     except (OSError, ValueError) as error:
         cause = str(error).splitlines()[0]
         raise ValueError(f"weaver={name} does not load ({cause}); give another causal LM, or night=false") from None
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        free, lent, way_out = torch.cuda.mem_get_info(device)[0], pool, "lower gpu_memory_utilization, or give"
-    else:
-        free, lent, way_out = psutil.virtual_memory().available, 0, "give"
+    free = free_bytes(device)
+    lent, way_out = (pool, "lower gpu_memory_utilization, or give") if device.type == "cuda" else (0, "give")
     if size > free or 4 * size > free + lent:  # weights, gradients and Adam's two moments
         raise ValueError(
             f"weaver={name} needs {size / 2**30:.1f} GiB by day and four times that by night, and {device} has "

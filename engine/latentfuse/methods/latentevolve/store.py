@@ -10,8 +10,10 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -20,8 +22,12 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from latentfuse.durable import replace_file, sync
+
 FORMAT = 1
 MANIFEST = "memory.json"
+WEAVER = re.compile(r"weaver-\d{8}")
+MOST_EPISODES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,12 @@ class Manifest:
     weaver: str | None = None  # its folder
     nights: list[dict[str, Any]] = field(default_factory=list)
     format: int = FORMAT
+
+    def __post_init__(self) -> None:
+        if self.weaver is not None and not WEAVER.fullmatch(self.weaver):  # a path could lead out of the folder
+            raise ValueError(f"its weaver is {self.weaver!r}, not a name such as weaver-00000200")
+        if not 0 <= (episodes := self.archived - self.oldest) <= MOST_EPISODES:
+            raise ValueError(f"it counts {episodes:,} episodes, and a memory holds at most {MOST_EPISODES:,}")
 
 
 def find_memory(path: str | os.PathLike[str]) -> Path:
@@ -98,7 +110,7 @@ class Store:
 
     def commit(self, manifest: Manifest) -> None:
         sync(self.folder)  # the names of the files that it lists
-        _write(self.folder / MANIFEST, json.dumps(asdict(manifest), indent=1).encode())
+        replace_file(self.folder / MANIFEST, [json.dumps(asdict(manifest), indent=1)])
         sync(self.folder)
 
     def episodes_path(self, first: int) -> Path:
@@ -111,7 +123,8 @@ class Store:
         """Each file's first number and its keys, from the file that starts at `first` up to episode `end`."""
         while first < end:
             with _open(self.episodes_path(first)) as file:
-                keys = file.get_tensor("keys")
+                if not len(keys := file.get_tensor("keys")):
+                    raise SafetensorError("no episodes")
             yield first, keys
             first += len(keys)
 
@@ -120,7 +133,8 @@ def write_episodes(path: Path, episodes: Sequence[Episode]) -> None:
     base, refined = np.stack([it.base for it in episodes]), np.stack([it.refined for it in episodes])
     tensors = {"keys": base[:, 0].copy(), "base": base, "refined": refined}
     # One entry, since several are written in no fixed order.
-    _write(path, save(tensors, {"latentfuse": json.dumps({"format": FORMAT, "notes": [it.note for it in episodes]})}))
+    metadata = {"latentfuse": json.dumps({"format": FORMAT, "notes": [it.note for it in episodes]})}
+    replace_file(path, [save(tensors, metadata)])
 
 
 def read_episode(path: Path, row: int) -> Episode:
@@ -152,22 +166,6 @@ def summary(path: str | os.PathLike[str], newest: int = 5) -> dict[str, Any]:
     }
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _write(path: Path, content: bytes) -> None:
-    """Whole or not at all, and never into a file that another memory links to."""
-    draft = path.with_name(f"{path.name}.part")
-    draft.write_bytes(content)
-    sync(draft)
-    draft.replace(path)
-
-
 def _link(source: str | Path, target: str | Path) -> None:
     Path(target).unlink(missing_ok=True)
     try:
@@ -176,9 +174,11 @@ def _link(source: str | Path, target: str | Path) -> None:
         shutil.copyfile(source, target)
 
 
-def _open(path: Path) -> Any:
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
     try:
-        return safe_open(path, "numpy")
+        with safe_open(path, "numpy") as file:
+            yield file
     except (FileNotFoundError, SafetensorError) as error:
         raise ValueError(f"{path} is missing or damaged ({error}); restore it, or start a new memory") from None
 

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from transformers import AutoModel
 from transformers.utils.logging import set_tqdm_hook
 
+from latentfuse.durable import sync
 from latentfuse.methods.head import spread_rows
-from latentfuse.methods.latentevolve.store import FORMAT, sync
+from latentfuse.methods.latentevolve.store import FORMAT
 from latentfuse.model.checkpoint import load_transformers
 
 MAPS = "maps.safetensors"
@@ -57,10 +58,9 @@ class Weaver(nn.Module):
     @classmethod
     @_no_bars()
     def load(cls, folder: Path) -> Self:
-        if not (folder / MAPS).is_file():
+        if not ((folder / MAPS).is_file() and any(folder.glob("model*.safetensors"))):
             raise ValueError(f"the weaver {folder} is missing or damaged; restore it, or start a new memory")
-        body = AutoModel.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False)
-        return cls(body, load_file(folder / MAPS))
+        return cls(load_transformers(str(folder), torch.float32, AutoModel), load_file(folder / MAPS))
 
     @_no_bars()
     def save(self, folder: Path) -> None:

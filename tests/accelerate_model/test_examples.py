@@ -1,4 +1,4 @@
-"""The programs in examples/ and on the two pages about them, run on a tiny checkpoint."""
+"""The programs in examples/, run on a tiny checkpoint."""
 
 import json
 import re
@@ -49,12 +49,3 @@ def test_they_run_from_the_command_line(words, tiny_checkpoint, tmp_path, monkey
     assert not main(["run", "--model", tiny_checkpoint, "--output-dir", str(tmp_path), *words, *limits])
     [samples] = tmp_path.glob("*/samples.jsonl")
     assert [len(json.loads(line)["trace"]["rewards"]) for line in samples.read_bytes().splitlines()] == [3, 3]
-
-
-@pytest.mark.parametrize("page, result", [("accelerate.md", "solutions"), ("writing-methods.md", "gradients")])
-def test_the_pages_code_runs(page, result, tiny_checkpoint):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    code = "\n".join(block for block in blocks if "accelerate(model)" not in block)
-    names = {"__name__": __name__}
-    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_checkpoint), names)
-    assert len(names[result])

@@ -114,6 +114,7 @@ def test_padding_rows_write_nowhere(monkeypatch):
         ([5, -1], "token id -1"),
         ([1.5], "must be integers"),
         ([[5, 6]], "must be 1-D"),
+        (["Hi", [5]], "join parts with prefill"),
         ([], "empty"),
         ("", "empty"),
         ([5] * 4095, "context length of 4,096"),

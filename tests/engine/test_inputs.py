@@ -74,8 +74,10 @@ def test_numpy_numbers_give_the_same_draws(engine):
 
 def test_stop_ids_in_any_form_reach_every_prompt(engine):
     free = tiny.greedy(tiny.model(), IDS, 3)
-    for stop_ids in (free[-1], iter(free[-1:]), torch.tensor(free[-1:]), np.array(free[-1:])):
+    for stop_ids in (free[-1], torch.tensor(free[-1]), iter(free[-1:]), torch.tensor(free[-1:]), np.array(free[-1:])):
         assert [output.token_ids for output in engine.generate([IDS] * 2, 9, stop_ids=stop_ids)] == [free] * 2
+    with pytest.raises(TypeError, match=r"stop_ids must be token ids, not \['.'\]"):
+        engine.generate([IDS], stop_ids=["."])
 
 
 def test_hidden_states_true_means_all(engine):

@@ -115,8 +115,15 @@ def test_a_stream_that_is_collected_in_mid_step(make_engine):
     engine, prompt = make_engine(), tiny.ids(9)
     stream = engine.stream([Question("a", max_new_tokens=2), Question("b", max_new_tokens=500)], CoT())
     next(stream)
-    take = engine.scheduler.cache.take
-    engine.scheduler.cache.take = lambda count: [count == 16 and stream.close(), take(count)][1]
+    run = engine.scheduler.runner.run
+
+    def collect_and_run(*step):
+        used = engine.kv_tokens_used
+        stream.close()
+        assert engine.kv_tokens_used == used  # the step is about to write to these slots
+        return run(*step)
+
+    engine.scheduler.runner.run = collect_and_run
     assert engine.generate([prompt], 30, stop_ids=[])[0].token_ids == tiny.greedy(tiny.model(), prompt, 30, ())
     assert engine.kv_tokens_used == 0
 

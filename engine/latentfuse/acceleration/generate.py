@@ -8,11 +8,11 @@ import transformers
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from latentfuse.acceleration.forward import (
+from latentfuse.acceleration.arguments import (
     CACHE_NAME,
     CACHE_NAMES,
-    is_batch,
     left_padding,
+    one_batch,
     present,
     require_plain_outputs,
 )
@@ -21,7 +21,6 @@ from latentfuse.acceleration.support import Unsupported
 from latentfuse.runtime.context import Context
 from latentfuse.runtime.linear import project
 
-OTHER_LOOPS = ("assistant_model", "custom_generate", "synced_gpus", "tokenizer")
 # These keep no state between steps, so they can be applied to one row at a time, drafts included.
 ROW_PROCESSORS = (
     transformers.MinLengthLogitsProcessor,
@@ -32,16 +31,6 @@ ROW_PROCESSORS = (
     transformers.SuppressTokensLogitsProcessor,
 )
 ROW_PROCESSOR_BATCH = 4  # above this, one call for the whole batch saves more than drafts do
-
-
-def require_plain_loop(arguments: dict[str, Any]) -> None:
-    if any(arguments.get(name) is not None for name in CACHE_NAMES):
-        raise Unsupported("the caller passes its own cache")
-    for name in OTHER_LOOPS:
-        if arguments.get(name):
-            raise Unsupported(f"generate was given {name}")
-    if arguments.get("cache_implementation") is not None:
-        raise Unsupported("a cache_implementation was chosen")
 
 
 class Generation:
@@ -68,9 +57,9 @@ class Generation:
         handled = (*CACHE_NAMES, "use_cache", "logits_to_keep", "output_attentions", "output_hidden_states")
         given = {name: value for name, value in present(arguments).items() if name not in handled}
         self._embeddings = given.pop("inputs_embeds", None)
-        inputs = input_ids if self._embeddings is None else self._embeddings
-        if not is_batch(inputs, table, 2 if self._embeddings is None else 3) or input_ids.device != table.device:
-            raise Unsupported("the input is not one batch of ids or embeddings, on the model's device and in its dtype")
+        if input_ids.device != table.device:
+            raise Unsupported("input_ids are not on the model's device")
+        inputs = one_batch(input_ids if self._embeddings is None else None, self._embeddings, table)
         self._padding = left_padding(given, inputs).tolist()
         self._every_layer = bool(config.return_dict_in_generate and config.output_hidden_states)
         if self._every_layer and any(self._padding):

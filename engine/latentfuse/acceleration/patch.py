@@ -16,8 +16,9 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from latentfuse.acceleration import support
-from latentfuse.acceleration.forward import Call, carries_gradient, forward
-from latentfuse.acceleration.generate import Generation, require_plain_loop
+from latentfuse.acceleration.arguments import Call, require_plain_loop
+from latentfuse.acceleration.forward import carries_gradient, forward
+from latentfuse.acceleration.generate import Generation
 from latentfuse.acceleration.overrides import Overrides
 from latentfuse.acceleration.session import Session, Usage
 from latentfuse.acceleration.support import Unsupported

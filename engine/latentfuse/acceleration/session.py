@@ -82,7 +82,11 @@ class Session:
         in the same step, and if it comes out differently the weights have changed and nothing cached is used.
         """
         rows = [prompt.detach().float().contiguous() for prompt in prompts]
-        contexts = [self._prefixes.context(each) for each in rows]
+        try:
+            contexts = [self._prefixes.context(each) for each in rows]
+        except BaseException:  # Ctrl-C, perhaps while slots were changing hands
+            self._forget()
+            raise
         cached = [it for context in contexts if (it := _last_cached(context))]
         reused = sum(node.start + row + 1 for node, row in cached)
         probed = list(dict.fromkeys(cached))
@@ -90,8 +94,7 @@ class Session:
         probes = [Context(node.cache, node.inputs[row : row + 1], node, node.start + row) for node, row in probed]
         tables = self._compute([*probes, *contexts])
         if not torch.equal(before, self._bits([table[-1] for table in tables[: len(probes)]])):
-            self._prefixes.clear()
-            self.engine.scheduler.cache.evict_all()
+            self._forget()
             return self.start(prompts)
         self._usage.reused_positions += reused
         self._usage.computed_positions += sum(map(len, rows)) - reused
@@ -125,6 +128,10 @@ class Session:
             else:  # `update` would copy them again
                 layer.keys, layer.values = keys, values
         return cache
+
+    def _forget(self) -> None:
+        self._prefixes.clear()
+        self.engine.scheduler.drop_kv()
 
     def _compute(self, contexts: list[Context]) -> list[np.ndarray]:
         self.engine.run(lambda model: model.gather(Prefill(it, lambda *_: None, len(it)) for it in contexts))

@@ -134,19 +134,17 @@ class Chat:
                 f"a text of {length:,} characters exceeds the limit of {self._most_characters:,}; shorten it"
             )
 
-    def _encode(self, text: str, add_special_tokens: bool = False, literal: bool | None = None) -> list[int]:
+    def _encode(self, text: str, add_special_tokens: bool = False, **options: bool) -> list[int]:
         text.encode()  # names a lone surrogate and its place, as the tokenizer's own error does not
         with _TOKENIZING:
-            return self._tokenizer.encode(
-                text, add_special_tokens=add_special_tokens, split_special_tokens=literal, verbose=False
-            )
+            return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False, **options)
 
     def _encode_escaped(self, text: str) -> list[int]:
         ids = []
         for index, part in enumerate(_ESCAPED.split(text)):
             literal = index % 2 == 1
             part = bytes.fromhex(part).decode() if literal else part
-            ids += self._encode(part, literal=literal)
+            ids += self._encode(part, split_special_tokens=literal)
         return ids
 
     def _template(self, messages: Sequence[Message], thinking: bool) -> str:
@@ -177,7 +175,8 @@ def load_tokenizer(model: str) -> Any:
     named = name and tokenizer_class_from_name(name)
     if named and not (isinstance(named, type) and issubclass(named, PreTrainedTokenizerBase)):
         raise ValueError(f"checkpoint {model} has {name!r} as its tokenizer_class, which is not a tokenizer")
-    return AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    # Where mistral-common is installed, Mistral's checkpoints would get a tokenizer with no chat template.
+    return AutoTokenizer.from_pretrained(model, trust_remote_code=False, mistral_format=False)
 
 
 def has_tokenizer(model: str) -> bool:

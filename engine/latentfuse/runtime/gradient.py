@@ -55,12 +55,13 @@ def backward_bytes(decoder: Decoder, count: int, rows: int, prompt: int) -> int:
     layers, keys = len(spec.layers), prompt + rows
     activations = rows * (layers * (3 * inner + 5 * spec.hidden) + 2 * spec.vocabulary)
     attention = keys * (2 * spec.kv_heads * spec.head_dim + rows * spec.heads)
-    return 4 * count * (activations + attention * (3 if _recomputes(count, prompt) else layers))
+    # Four bytes a number, and half as much again that the allocator was measured to hold.
+    return 6 * count * (activations + attention * (3 if _recomputes(count, rows, prompt) else layers))
 
 
-def _recomputes(count: int, prompt: int) -> bool:
-    """Whether attention runs again in backward, in place of keeping every layer's KV for every candidate."""
-    return count > 1 and count * prompt > PASS_SLOTS
+def _recomputes(count: int, rows: int, prompt: int) -> bool:
+    """Whether attention runs again in backward, in place of keeping each candidate's KV and weights in each layer."""
+    return count * prompt > PASS_SLOTS or count * rows > PASS_ROWS
 
 
 def differentiable_scores(runner: Runner, tables: list[Ints], candidates: Tensor) -> tuple[Tensor, Tensor]:
@@ -84,7 +85,7 @@ def differentiable_scores(runner: Runner, tables: list[Ints], candidates: Tensor
             part.unflatten(0, (count, rows)).transpose(1, 2).float() for part in rotated_qkv(x, layer, positions)
         )
         past = runner.kv[index][:, :, stored].masked_fill(unset, 0).transpose(1, 2)
-        if _recomputes(count, longest):
+        if _recomputes(count, rows, longest):
             return checkpoint(mix, layer, q, k, v, past, use_reentrant=False, preserve_rng_state=False)
         return mix(layer, q, k, v, past)
 

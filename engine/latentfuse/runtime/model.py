@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
+import reprlib
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import Future
 from copy import copy
 from dataclasses import dataclass, field
-from numbers import Integral
 from operator import index
 from typing import Any, TypeVar
 from weakref import WeakSet
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -148,6 +149,8 @@ class Model:
         """
         max_new_tokens = require_int("max_new_tokens", max_new_tokens, 1)
         hidden_states = max_new_tokens if hidden_states is True else require_int("hidden_states", hidden_states, 0)
+        if not isinstance(feedback, Feedback | None):
+            raise TypeError(f"feedback must be a Feedback(kind, steps), not {feedback!r}")
         sampling, stops = self._sampling(temperature, top_p, top_k, key), self._stops(stop_ids)
         prompt = _nonempty(self.context(*parts))
 
@@ -217,7 +220,10 @@ class Model:
     def _stops(self, stop_ids: Any) -> frozenset[int]:
         if stop_ids is None:
             return self.stop_ids
-        return frozenset(map(index, [stop_ids] if isinstance(stop_ids, Integral) else stop_ids))
+        try:
+            return frozenset(map(index, stop_ids if np.iterable(stop_ids) else [stop_ids]))
+        except TypeError:
+            raise TypeError(f"stop_ids must be token ids, not {reprlib.repr(stop_ids)}") from None
 
     def _submit(self, request: Request[Any]) -> Request[Any]:
         request.phase = self._phase or request.phase

@@ -33,7 +33,7 @@ def as_prompts(prompts: Any) -> Iterable[Prompt]:
     elif isinstance(prompts, list | tuple):
         one = bool(prompts) and isinstance(prompts[0], Integral)
     else:
-        one = isinstance(prompts, str | Context | Mapping)  # a tokenizer's output is refused, not read as its keys
+        one = isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable)  # never a mapping's keys
     return [prompts] if one else prompts
 
 
@@ -135,7 +135,10 @@ class PromptReader:
             )
         if isinstance(ids, str):
             raise TypeError("expected token ids, not text; get them from chat.encode(text)")
-        array = np.asarray(ids.cpu() if isinstance(ids, Tensor) else ids)
+        try:
+            array = np.asarray(ids.cpu() if isinstance(ids, Tensor) else ids)
+        except ValueError:
+            raise ValueError("token ids must be a flat list; join parts with prefill(part, after=context)") from None
         if array.size and array.dtype.kind not in "iu":
             raise ValueError(f"token ids must be integers, not {reprlib.repr(array.item(0))}")
         return array

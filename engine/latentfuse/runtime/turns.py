@@ -9,49 +9,36 @@ import torch
 from latentfuse.runtime.scheduler import Scheduler
 
 
-class _Thread(threading.local):
-    inside = False  # it holds the lock, or is about to
-    stepping = False
-
-
 class Turns:
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         device = scheduler.runner.device
         self._gpu = device.index if device.type == "cuda" else -1  # for which torch.cuda.device does nothing
-        self._lock, self._next = threading.RLock(), threading.Lock()
-        self._thread = _Thread()
+        self._lock = threading.RLock()  # a method may make blocking calls of its own
+        self._stepping = False
         self._postponed: list[Callable[[], None]] = []
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """A lock alone would go straight back to the thread that dropped it, and the others' calls would wait."""
-        thread, outer = self._thread, self._thread.inside
-        try:
-            thread.inside = True
-            if not outer:
-                with self._next, self._lock:  # the thread that just left now stands behind the one that waits
-                    pass
-            with self._lock, torch.cuda.device(self._gpu):
-                yield
-        finally:
-            thread.inside = outer
+        with self._lock, torch.cuda.device(self._gpu):
+            yield
 
     def step(self) -> None:
-        if self._thread.stepping:
+        """In the caller's turn. It serves every thread's requests."""
+        if self._stepping:
             raise RuntimeError("an objective, `process` or `on_text` cannot call the engine that is running it")
         try:
-            self._thread.stepping = True
+            self._stepping = True
             self.scheduler.step()
         finally:
-            self._thread.stepping = False
+            self._stepping = False
             while self._postponed:
-                self._postponed.pop()()
+                self._postponed.pop(0)()
 
     def between_steps(self, action: Callable[[], None]) -> None:
         """For cleaning up after a stream, which the garbage collector can close at any moment."""
-        if self._thread.stepping:
-            self._postponed.append(action)
-        else:
-            with self.turn():
+        with self.turn():
+            if self._stepping:
+                self._postponed.append(action)
+            else:
                 action()

@@ -5,6 +5,7 @@ import tiny
 import torch
 
 from latentfuse.runtime import gradient as gradient_path
+from latentfuse.runtime import linear
 
 
 def confidence(logits, hidden):
@@ -44,6 +45,15 @@ def test_a_16_bit_gradient_is_as_close_to_fp32_as_transformers_own(dtype, rows):
     _, [ours] = tiny.engine(half).gradient(prompt, candidate[None], lambda scores: objective(scores.logits, None))
     assert ours.dtype == torch.float32
     assert tiny.error(ours, exact) < 2 * tiny.error(theirs, exact)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("tracked", [False, True])
+def test_a_wide_product_loses_nothing_to_the_weights_dtype(dtype, tracked, monkeypatch):
+    monkeypatch.setattr(linear, "BLOCK", 1000)
+    a, b = 1e-8 * tiny.vectors(3, 90).to(tiny.DEVICE), tiny.vectors(90, 64).to(tiny.DEVICE, dtype)
+    product = linear.wide_product(a.requires_grad_(tracked), b)
+    assert product.requires_grad == tracked and tiny.error(product, a.double() @ b.double()) < 1e-6
 
 
 def test_a_score_is_differentiable_when_its_candidates_require_it():

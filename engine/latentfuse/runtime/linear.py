@@ -1,16 +1,14 @@
-"""Products with a weight matrix outside a step: forward on the engine's kernels, and backward in torch."""
+"""Products with a weight matrix outside a step, on the engine's kernels, and their gradients."""
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from latentfuse_kernels import Ops
+from latentfuse_kernels.cpu import CpuOps
 
-BLOCK = 1 << 20  # weights that are widened at a time, so that they stay in cache
-GPU_BLOCK = 1 << 24  # and so that a block outlasts its launch
-FEW_ROWS = 16
+BLOCK = 1 << 24  # weights that are widened at a time
 
 
 def project(ops: Ops, x: Tensor, weight: Tensor) -> Tensor:
@@ -23,7 +21,9 @@ def wide_product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` in fp32, without a whole fp32 copy of the weights `b`."""
     if b.is_cuda and b.dtype == torch.bfloat16:  # not float16, in which a small `a` would vanish
         return torch.mm(a.bfloat16(), b, torch.float32)
-    rows = max((BLOCK if b.is_cpu else GPU_BLOCK) // b.shape[1], 1)
+    if b.is_cpu and not (torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)):
+        return CpuOps().back_project(a, b.contiguous())
+    rows = max(BLOCK // b.shape[1], 1)
     total = a.new_zeros(len(a), b.shape[1], dtype=torch.float32)
     for left, right in zip(a.float().split(rows, 1), b.split(rows), strict=True):
         total.addmm_(left, right.float())
@@ -53,10 +53,4 @@ class Linear(torch.autograd.Function):
 def _product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`. Without bf16 instructions, torch's 16-bit product on a CPU is many times slower than widening."""
     native = b.is_cpu and b.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16")
-    if not b.is_cpu or b.dtype == torch.float32 or native:
-        return a.to(b.dtype) @ b
-    if len(a) <= FEW_ROWS and not torch.is_grad_enabled():
-        # A weighted sum of b's rows, which widens them in registers: twice as fast as `wide_product` at 9 rows.
-        every_row = torch.arange(len(b), device=b.device).expand(len(a), -1)
-        return F.embedding_bag(every_row, b.detach(), mode="sum", per_sample_weights=a.to(b.dtype))
-    return wide_product(a, b)
+    return a.to(b.dtype) @ b if not b.is_cpu or b.dtype == torch.float32 or native else wide_product(a, b)

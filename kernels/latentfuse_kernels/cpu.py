@@ -56,7 +56,7 @@ class _Capture(threading.local):
 
 
 class CpuOps(Ops):
-    graph_rows = 128
+    graph_rows = Ops.step_rows  # even at this size, Python between eager ops takes 3% of a step
 
     def __init__(self, isa: str | None = None) -> None:
         """`isa` is one of `instruction_sets()`: by default LATENTFUSE_ISA, or else the best."""

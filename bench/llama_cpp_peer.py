@@ -1,6 +1,5 @@
 """llama.cpp as a peer, on token ids. `pip install llama-cpp-python` builds it natively for this machine."""
 
-import time
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 from llama_cpp._logger import set_verbose
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+from measure import race
 from transformers import AutoModelForCausalLM
 
 CACHE = Path.home() / ".cache" / "latentfuse" / "gguf"
@@ -67,7 +67,7 @@ class LlamaCpp:
     def __init__(self, name: str, sequences: int = 1, context: int = 2048, flash_attention: bool = True) -> None:
         set_verbose(False)
         llama_cpp.llama_backend_init()
-        self.sequences, self.flash_attention = sequences, flash_attention
+        self.sequences = sequences
         model = llama_cpp.llama_model_load_from_file(bytes(write_gguf(name)), llama_cpp.llama_model_default_params())
         settings = llama_cpp.llama_context_default_params()
         settings.n_ctx, settings.n_batch, settings.n_seq_max = sequences * context, BATCH, sequences
@@ -84,16 +84,9 @@ class LlamaCpp:
     @classmethod
     def fastest(cls, work: Callable[["LlamaCpp"], Callable[[], object]], name: str, **sizes: int) -> "LlamaCpp":
         """The peer, with flash attention on or off, on which the function that `work(peer)` returns runs sooner."""
-
-        def seconds(peer: LlamaCpp) -> float:
-            run, times = work(peer), []
-            for _ in range(3):
-                began = time.perf_counter()
-                run()
-                times.append(time.perf_counter() - began)
-            return min(times)
-
-        return min((cls(name, flash_attention=flash, **sizes) for flash in (True, False)), key=seconds)
+        peers = {flash: cls(name, flash_attention=flash, **sizes) for flash in (True, False)}
+        times = race({flash: work(peer) for flash, peer in peers.items()}, rounds=3, warm_up=False)
+        return peers[min(times, key=times.get)]
 
     def _decode(self, rows: Sequence[tuple[int, int, int]], outputs: int) -> list[int]:
         """Run rows of (sequence, position, token), and return the greedy tokens after the last `outputs`."""
@@ -113,12 +106,12 @@ class LlamaCpp:
         llama_cpp.llama_memory_clear(self._memory, False)
         return self._decode([(0, position, token) for position, token in enumerate(ids)], 1)[0]
 
-    def decode_step(self, ids: Sequence[int], rows: int = 1) -> Callable[[], list[int]]:
-        """A function that runs one step: `rows` tokens for every sequence, each after its own copy of `ids`' KV."""
+    def decode_step(self, ids: Sequence[int]) -> Callable[[], list[int]]:
+        """A function that runs one step: a token for every sequence, each after its own copy of `ids`' KV."""
         token, length = self.prefill(ids), len(ids)
         for sequence in range(1, self.sequences):
             llama_cpp.llama_memory_seq_cp(self._memory, 0, sequence, -1, -1)
-        batch = [(sequence, length + row, token) for sequence in range(self.sequences) for row in range(rows)]
+        batch = [(sequence, length, token) for sequence in range(self.sequences)]
 
         def step() -> list[int]:
             llama_cpp.llama_memory_seq_rm(self._memory, -1, length, -1)

@@ -32,7 +32,7 @@ def seconds(work: Callable[[], Any]) -> float:
     return time.perf_counter() - began
 
 
-def race(contenders: dict[str, Callable[[], Any]], rounds: int = 5, warm_up: bool = True) -> dict[str, float]:
+def race(contenders: dict[Any, Callable[[], Any]], rounds: int = 5, warm_up: bool = True) -> dict[Any, float]:
     """Median seconds of each contender. They take turns, so that a drift in the machine's speed hits all alike."""
     if warm_up:
         for work in contenders.values():

@@ -8,13 +8,12 @@ from functools import partial
 
 import pytest
 import torch
-from measure import race, random_ids, random_model, seconds
+from measure import SMOL, race, random_ids, random_model, seconds
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from latentfuse import Engine, Question, accelerate
 from latentfuse.model.chat import Chat
 
-SMOL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PROBLEMS = [
     "A train covers 180 km in 3 hours. How far does it go in 5 hours at the same speed?",
     "A bakery sells 48 rolls in the morning and half as many in the afternoon. Each roll costs 3 dollars, and the "
@@ -61,8 +60,8 @@ def pair(plain):
 @pytest.fixture(scope="module", params=["float32", "bfloat16"])
 def smol(request):
     plain, chat = (
-        AutoModelForCausalLM.from_pretrained(SMOL, dtype=request.param),
-        Chat(AutoTokenizer.from_pretrained(SMOL)),
+        AutoModelForCausalLM.from_pretrained(SMOL["360M"], dtype=request.param),
+        Chat(AutoTokenizer.from_pretrained(SMOL["360M"])),
     )
     return *pair(plain), *(torch.tensor([chat.ask(Question(text + " ..." * LATENTS))]) for text in PROBLEMS)
 

@@ -105,7 +105,7 @@ def test_decode_step(figures, size, sequences):
                 contenders[f"transformers {dtype}"] = partial(
                     plain_loops.Cached(transformers_model(dtype), ids).decode, steps
                 )
-        times = race(contenders, rounds=5 if sequences == 1 else 3)
+        times = race(contenders)
         ours = times.pop("engine")
         rate = engine.checkpoint.decoder.weights.step_bytes * steps / ours / 1e9
         return {"ms": 1e3 * ours / steps, "weights GB/s": rate} | {f"{k} / engine": v / ours for k, v in times.items()}
@@ -127,7 +127,7 @@ def test_prefill(figures, size):
     def measure():
         engine, ids = Engine(SMOL[size], device="cpu"), random_ids(256)
         peer = llama_cpp().fastest(lambda it: partial(it.prefill, ids[:96]), SMOL[size])
-        times = race({"engine": partial(engine.generate, [ids], 1), "peer": partial(peer.prefill, ids)}, rounds=3)
+        times = race({"engine": partial(engine.generate, [ids], 1), "peer": partial(peer.prefill, ids)})
         return {"tokens/s": len(ids) / times["engine"], "llama.cpp / engine": times["peer"] / times["engine"]}
 
     figures(measure)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import os
+import sys
 import traceback
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -39,9 +42,24 @@ def require_room(model: str, shortest: Question) -> None:
         )
 
 
+@contextmanager
+def _lasting_imports() -> Iterator[None]:
+    """The collector would search torch's and transformers' objects over and over: a fifth of a short run."""
+    if "torch" in sys.modules:  # there may be tensors among the garbage
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 class Worker:
     def __init__(self, settings: EngineSettings, shortest: Question) -> None:
-        from latentfuse import Engine
+        with _lasting_imports():
+            from latentfuse import Engine
 
         require_room(settings.model, shortest)
         self.engine = Engine(**asdict(settings))

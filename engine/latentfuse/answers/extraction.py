@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from string import ascii_uppercase
 
-from latentfuse.answers.numerals import CURRENCY, DIGITS, POWER, SCALES, number, tidy, unstyled, wording
+from latentfuse.answers.numerals import COMMAND, CURRENCY, DIGITS, POWER, SCALES, number, tidy, unstyled, wording
 
 _BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*\{)|\\.|[{}]")
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[()]|\\quad|\\text|[{}]|and|or|[a-z] ?=){0,24}")
@@ -27,7 +27,7 @@ _VALUE = re.compile(rf"(?=[-.\d\\]|{CURRENCY})(?:{_MATH}|({_NUMERAL}))")  # the 
 _BOLD = re.compile(rf"\*\*({_NUMERAL})(?: [^\W\d]+){{0,3}}\.?\*\*")
 _CLAIM = re.compile(r"^|\n|[.!?:]\**\s|(?P<result>=|\bequals\b)")  # where one starts
 _WORKING = re.compile(r"1[.)] +[*A-Z].*\n\s*2[.)] |[$\d][^\n=]*=.*\n")
-_COMMAND = re.compile(r"\\(?:text\w*|mathrm|mbox|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+|sqrt|sin|cos|tan|log")
+_COMMAND = re.compile(rf"{COMMAND}|sqrt|sin|cos|tan|log")
 _PROSE = re.compile(r"[^\W\d]{3}|\b(?:an|as|at|be|by|he|if|in|is|it|no|of|on|so|to|we)\b", re.IGNORECASE)
 # "A magnet" and "I think" are no options; "A because" is.
 _LETTER = re.compile(

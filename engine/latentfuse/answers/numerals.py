@@ -8,6 +8,7 @@ from decimal import Decimal
 DIGITS = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 POWER = r"[eE][-+]?\d{1,4}|\s*(?:\\times|\\cdot|[x*\u00d7])\s*10\s*\^\s*(?:\{\s*[-+]?\d{1,4}\s*\}|[-+]?\d{1,4})"
 CURRENCY = r"\\?[$€£¥₹]"
+COMMAND = r"\\(?:text\w*|mathrm|mbox|begin|end)\s*\{[^{}]*\}|\\[a-zA-Z]+"  # of LaTeX, with any words that it holds
 SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 
 _NUMBER = re.compile(rf"(?P<sign>[-+]?)\s*(?P<digits>{DIGITS})(?P<power>{POWER})?\.?\s*(?P<rest>.*)", re.DOTALL)
@@ -18,7 +19,6 @@ _SHORT_UNITS = re.compile(
     r"|st|nd|rd|th|sq|cu|pcs?|ct|rs|[kmgt]b|kwh?|hz|cal|usd"
 )
 _LETTERS = re.compile(r"(?:(?<=\d)[a-zA-Z]{3}|(?<![^\W\d])(?:[a-z]{2}|[a-zA-Z]))(?![^\W\d])")
-_MARKUP = re.compile(r"\\(?:text\w*|mathrm|mbox)\s*\{[^{}]*\}|\\[a-zA-Z]+")
 _UNIT = re.compile(rf"(?:\\?%|°|\^\{{?\\circ\}}?)?\s*(?:{_WORDS}|\\(?:text|mbox)\s*\{{[^{{}}\d]*\}}(?:\^\d)?)?")
 _ANY_UNIT = re.compile(r"(?!pi\b)[^\W\d]|°|\^\s*\{?\\circ|\\(?:text|mathrm|mbox|rm|mu|Omega|AA|%)")
 _STYLE = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:rm|bf|it)|mbox)\s*\{([^{}]*)\}")
@@ -53,7 +53,7 @@ def wording(text: str) -> str:
 
 def has_factors(text: str) -> bool:
     """Whether it holds an unknown, as `2ab` and `\\pi r^2 h` do, and `2kg` and `2 apples` do not."""
-    return not all(_SHORT_UNITS.fullmatch(letters.lower()) for letters in _LETTERS.findall(_MARKUP.sub(" ", text)))
+    return not all(_SHORT_UNITS.fullmatch(letters.lower()) for letters in _LETTERS.findall(re.sub(COMMAND, " ", text)))
 
 
 def number(text: str, any_unit: bool = False) -> Decimal | None:

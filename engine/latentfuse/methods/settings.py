@@ -34,6 +34,10 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(known)}"
 
 
+def _is_finite(value: object) -> bool:
+    return isinstance(value, Real) and math.isfinite(value)
+
+
 class Settings:
     """Base of frozen dataclasses whose fields are `setting`s."""
 
@@ -45,7 +49,7 @@ class Settings:
             if (choices := declared.metadata.get("choices")) and value not in choices:
                 raise self._refusal(declared.name, f"one of {', '.join(choices)}")
             whole = declared.type in (int, "int", int | None, "int | None")
-            if bounds and not (isinstance(value, Integral if whole else Real) and abs(value) < math.inf):
+            if bounds and not (isinstance(value, Integral) or (not whole and _is_finite(value))):
                 raise self._refusal(declared.name, "an integer" if whole else "a finite number")
             for words, bound in bounds.items():
                 if not _HOLDS[words](value, bound):

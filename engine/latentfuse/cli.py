@@ -189,5 +189,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("\nInterrupted.", *getattr(error, "__notes__", ()), file=sys.stderr)
         return 130
     except (ValueError, OSError, MemoryError, FloatingPointError) as error:
-        print(f"latentfuse: {str(error) or type(error).__name__}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        message = str(error) or type(error).__name__
+        print(f"latentfuse: {message}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return 2 if isinstance(error, ValueError) else 1

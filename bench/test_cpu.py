@@ -16,6 +16,7 @@ from latentfuse.methods import LTPO, CoT, LTPOGroup
 from latentfuse.methods.thoughts import Thoughts
 
 CONTEXT = 128
+ROUNDS = {"360M": 5, "1.7B": 3}
 
 
 @cache
@@ -105,7 +106,7 @@ def test_decode_step(figures, size, sequences):
                 contenders[f"transformers {dtype}"] = partial(
                     plain_loops.Cached(transformers_model(dtype), ids).decode, steps
                 )
-        times = race(contenders)
+        times = race(contenders, ROUNDS[size])
         ours = times.pop("engine")
         rate = engine.checkpoint.decoder.weights.step_bytes * steps / ours / 1e9
         return {"ms": 1e3 * ours / steps, "weights GB/s": rate} | {f"{k} / engine": v / ours for k, v in times.items()}
@@ -127,7 +128,7 @@ def test_prefill(figures, size):
     def measure():
         engine, ids = Engine(SMOL[size], device="cpu"), random_ids(256)
         peer = llama_cpp().fastest(lambda it: partial(it.prefill, ids[:96]), SMOL[size])
-        times = race({"engine": partial(engine.generate, [ids], 1), "peer": partial(peer.prefill, ids)})
+        times = race({"engine": partial(engine.generate, [ids], 1), "peer": partial(peer.prefill, ids)}, ROUNDS[size])
         return {"tokens/s": len(ids) / times["engine"], "llama.cpp / engine": times["peer"] / times["engine"]}
 
     figures(measure)

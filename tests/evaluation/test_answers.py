@@ -58,6 +58,7 @@ def test_final_answer(response, answer):
     [
         ("Final Answer: Mia will eat 7 dozen eggs in 4 weeks.", "7"),
         ("That is 84 eggs.\nSo she eats 7 dozen in 4 weeks, at 3 a day.", "7"),
+        ("She eats 7 dozen, each day from 3:00 to 4:30.", "7"),
         ("In 4 weeks she eats 7 dozen.", "7"),
         ("She eats 84 eggs, or 7 dozen.", "7"),
         ("She eats 84 eggs. She needs 3.", "3"),

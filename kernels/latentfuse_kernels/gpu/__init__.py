@@ -1,6 +1,7 @@
 """The ops in Triton, and their capture in CUDA graphs."""
 
 import gc
+import threading
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ from latentfuse_kernels.reference import Ops, Result
 
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 448, 512)
 CUBLAS_ROWS = 128  # above this cuBLAS is faster, but its rounding depends on the count of rows
+_CAPTURING = threading.Lock()  # the garbage collector's switch, and torch's pool of streams, are the process's
 
 
 class GpuOps(Ops):
@@ -59,6 +61,10 @@ class GpuOps(Ops):
         return size, size
 
     def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
+        with _CAPTURING:
+            return self._capture(step)
+
+    def _capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
         self._stream = self._stream or torch.cuda.Stream(self.device)
         # Graphs share one memory pool, which lasts as long as any of them.
         graph, other, collecting = torch.cuda.CUDAGraph(), next(iter(self._graphs), None), gc.isenabled()

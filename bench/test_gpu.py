@@ -1,12 +1,12 @@
 """The engine on a GPU, on random bf16 weights at published shapes. Needs no network."""
 
 import gc
-import sys
 from functools import partial
-from pathlib import Path
+from statistics import median
 
 import plain_loops
 import pytest
+import tiny
 import torch
 from measure import gpu_ceilings, race, random_ids, random_model, seconds
 
@@ -14,9 +14,6 @@ from latentfuse import Engine, Question
 from latentfuse.methods import LTPO, LTPOGroup
 from latentfuse.methods.thoughts import Thoughts
 from latentfuse.runtime.drafts import Reader
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import tiny
 
 pytestmark = pytest.mark.gpu
 PROMPT, TOKENS = 64, 1024
@@ -106,12 +103,14 @@ def test_speculation_overheads(figures, model, monkeypatch):
         engine.warm_up()
         idle = step_ms(engine, 1, **hot)
         speculator, predict = tiny.draft_freely(engine).scheduler.speculator, Reader.predict
-        observe, sizes = speculator.observe, []
+        observe, steps = speculator.observe, []
         monkeypatch.setattr(Reader, "predict", lambda *given: [predict(*given), ({5: 6, 6: 2, 7: 1}, 10)][1])
-        speculator.observe = lambda step, parts: [sizes.append(step.rows), observe(step, parts), speculator.restart()]
+        speculator.observe = lambda step, parts: [steps.append(step), observe(step, parts), speculator.restart()]
         verifying = step_ms(engine, 1, **hot)
-        assert sizes.count(16) > 360
-        return {"sampled ms": plain, "no repeats / plain": idle / plain, "16 verified rows / plain": verifying / plain}
+        on_device = [1e3 * step.ended.since(step.began) for step in steps if step.rows == 16]
+        assert len(on_device) > 360
+        times = {"no repeats": idle, "16 verified rows": verifying, "their time on the device": median(on_device)}
+        return {"sampled ms": plain} | {f"{name} / plain": ms / plain for name, ms in times.items()}
 
     figures(measure)
 

@@ -43,7 +43,7 @@ class Plan:
     words: Ints = field(default_factory=lambda: np.zeros(0, np.int32))
     partials: int = 0  # (row, chunk of keys) results that need scratch memory
     slabs: tuple[tuple[int, int, int], ...] = ()  # rows that use it at one time: first, end, place in words; () for all
-    long_runs: tuple[tuple[int, int, int, int], ...] = ()  # for FlashAttention: first row, rows, table start, keys
+    long_runs: tuple[tuple[int, int, int, int], ...] = ()  # attended apart: first row, rows, table start, keys
 
 
 @dataclass(frozen=True)

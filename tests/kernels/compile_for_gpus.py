@@ -32,7 +32,8 @@ def launch_everything(ops, shape, rows, dtype=torch.bfloat16):
     width, ints, reals = (heads + 2 * kv_heads) * dim, empty(rows, dtype=torch.int32), empty(rows, dtype=torch.float32)
     norm, head_norm = Norm(empty(hidden), 1e-6), Norm(empty(dim), 1e-6) if gemma or kind == "qwen3" else None
     weights = empty(width, hidden), empty(width) if kind == "qwen2" else None, head_norm, head_norm
-    layout, cache = Layout(*[ints] * 5, Plan(partials=4096), ints), empty(2, kv_heads, 1000, dim)
+    plan = Plan(partials=4096, long_runs=((0, rows, 0, rows),) if rows > BUCKETS[-1] else ())
+    layout, cache = Layout(*[ints] * 5, plan, ints), empty(2, kv_heads, 1000, dim)
     table = empty(shape["vocab_size"], hidden)
 
     residual = ops.embed(ints, table, 2.0, reals)

@@ -119,7 +119,11 @@ def forked_layout(backend, layer):
     batch.add([0] * 2, np.concatenate([prompt, slots[140:144], slots[150:152]]))
     batch.add([0], slots[200:329])
     batch.add([0], slots[399:])
-    table, words = batch.pack(len(batch) + 2)
+    return lay_out(backend, layer, batch, len(batch) + 2)
+
+
+def lay_out(backend, layer, batch, rows):
+    table, words = batch.pack(rows)
     plan = backend.ops.plan(words[1], words[3], words[4], layer, False)
     return Layout(*torch.from_numpy(words[1:5]), torch.from_numpy(table), plan, torch.from_numpy(plan.words))
 
@@ -150,6 +154,27 @@ def test_qkv_and_attention(backend, dtype, heads, kv_heads, dim, window, extras)
     assert error(cache.nan_to_num(), expected_cache.nan_to_num()) < TOLERANCE[dtype]
     expected = reference("attention", q, layer, cache.cpu(), layout)
     assert error(backend("attention", q, layer, cache, layout).cpu()[live], expected[live]) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim", "window"), [(4, 2, 24, None), (2, 1, 256, 70)])
+def test_a_long_run_attends_as_its_rows_do_in_short_steps(heads, kv_heads, dim, window):
+    backend, rows = Backend("triton"), 260
+    layer = Attention(
+        torch.zeros(1).half(), None, None, None, torch.zeros(400, dim), heads, kv_heads, dim, dim**-0.5, window
+    )
+    q, cache = torch.randn(rows, heads, dim).half(), torch.randn(2, kv_heads, 400, dim).half()
+    slots = np.random.default_rng(0).permutation(400).astype(np.int32)[:330]
+
+    def layout(count):
+        batch = Batch(rows, rows)
+        batch.add([0] * count, slots)
+        return lay_out(backend, layer, batch, count)
+
+    assert layout(rows).plan.long_runs and not layout(9).plan.long_runs
+    mixed = backend("attention", q, layer, cache, layout(rows))
+    assert error(mixed, reference("attention", q, layer, cache, layout(rows))) < TOLERANCE[torch.float16]
+    if DEVICE == "cuda":  # the interpreter's matrix products round by their shape
+        assert torch.equal(mixed[-9:], backend("attention", q[-9:], layer, cache, layout(9)))
 
 
 def awkward_logits(vocabulary):

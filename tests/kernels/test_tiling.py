@@ -11,14 +11,14 @@ tiling = pytest.importorskip("latentfuse_kernels.gpu.tiling")
 @pytest.mark.parametrize("seed", range(20))
 def test_each_row_meets_each_of_its_chunks_once(seed, monkeypatch):
     monkeypatch.setattr(tiling, "MAX_PARTIALS", 40)
-    monkeypatch.setattr(tiling, "FLASH_ROWS", 8)
+    monkeypatch.setattr(tiling, "LONG_RUN", 8)
     random, batch, table = np.random.default_rng(seed), Batch(999, 999), np.zeros(0, np.int32)
     for number in range(12):
         own = np.arange(random.integers(1, 12), dtype=np.int32) + 100 * number
         table = np.concatenate([table[: random.integers(len(table) + 1)], own])
         batch.add([0] * random.integers(1, len(own) + 1), table)
     slots, (_, positions, _, starts, shared, _) = batch.pack(len(batch) + 3)
-    plan = tiling.plan(positions, starts, shared, 3, 4, flash=seed % 2 == 1)
+    plan = tiling.plan(positions, starts, shared, 3, 4, runs_apart=seed % 2 == 1)
 
     seen = {row: {} for row in range(len(positions))}
     for first, end, offset in plan.slabs:
@@ -31,7 +31,7 @@ def test_each_row_meets_each_of_its_chunks_once(seed, monkeypatch):
                 seen[row][chunk] = slots[start:][4 * chunk : min(4 * chunk + 4, keys, positions[row] + 1)]
                 partials.append(plan.words[offset + 1 + row - first] + chunk)
         assert sorted(partials) == list(range(len(partials))) and len(partials) <= 40
-    flashed = {row for first, count, _, _ in plan.long_runs for row in range(first, first + count)}
+    apart = {row for first, count, _, _ in plan.long_runs for row in range(first, first + count)}
     for row, chunks in seen.items():
-        expected = [] if row in flashed else slots[starts[row] :][: positions[row] + 1].tolist()
+        expected = [] if row in apart else slots[starts[row] :][: positions[row] + 1].tolist()
         assert [slot for chunk in sorted(chunks) for slot in chunks[chunk]] == expected

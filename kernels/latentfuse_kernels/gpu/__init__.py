@@ -16,6 +16,7 @@ from torch import Tensor
 from latentfuse_kernels.arguments import Activation, Attention, Ints, Layout, Norm, Plan
 from latentfuse_kernels.gpu import attention, embed, matmul, noise, rope, sample, tiling, top_k
 from latentfuse_kernels.gpu.flash import flash_attention
+from latentfuse_kernels.gpu.long_run import attend_run
 from latentfuse_kernels.gpu.norm import add_norm
 from latentfuse_kernels.gpu.target import Target
 from latentfuse_kernels.reference import Ops, Result
@@ -96,8 +97,7 @@ class GpuOps(Ops):
     def plan(self, positions: Ints, starts: Ints, shared: Ints, layer: Attention, captured: bool) -> Plan:
         group, half = layer.heads // layer.kv_heads, layer.weight.itemsize == 2
         tiles = tiling.Tiling.of(group, layer.head_dim, layer.weight.itemsize)
-        flash = half and layer.weight.is_cuda and layer.head_dim % 8 == 0 and not (captured or self.batch_invariant)
-        return tiling.plan(positions, starts, shared, tiles.queries // group, tiles.keys, flash)
+        return tiling.plan(positions, starts, shared, tiles.queries // group, tiles.keys, half and not captured)
 
     def norm(self, residual: Tensor, norm: Norm) -> Tensor:
         return add_norm(None, None, residual, norm, self.target)
@@ -108,8 +108,11 @@ class GpuOps(Ops):
     def attention(self, q: Tensor, layer: Attention, cache: Tensor, layout: Layout) -> Tensor:
         mixed = attention.attention(q, layer, cache, layout, self.target)
         for first, rows, start, keys in layout.plan.long_runs:
-            run = slice(first, first + rows)
-            mixed[run] = flash_attention(q[run], layer, cache, layout.table[start : start + keys])
+            run, slots = slice(first, first + rows), layout.table[start : start + keys]
+            if self.batch_invariant or layer.head_dim % 8:
+                attend_run(q[run], layer, cache, slots, mixed[run], self.target)
+            else:
+                mixed[run] = flash_attention(q[run], layer, cache, slots)
         return mixed
 
     def gated(self, x: Tensor, weight: Tensor, activation: Activation) -> Tensor:

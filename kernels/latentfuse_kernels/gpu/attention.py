@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from latentfuse_kernels.arguments import Attention, Layout
+from latentfuse_kernels.gpu.softmax import EXACT, UNSEEN, attend_chunk, merge_chunk
 from latentfuse_kernels.gpu.target import Target, prefetch_lines, start_next, wait
 from latentfuse_kernels.gpu.tiling import MAX_PARTIALS, Tiling
 
@@ -89,15 +90,10 @@ def _attend_chunks(
         q = tl.load(q_ptr + (rows * (KV_HEADS * GROUP) + heads)[:, None] * D + d, live[:, None] & (d < D), 0.0)
         k, v = tl.load(k_ptr + places, present, 0.0), tl.load(v_ptr + places, present, 0.0)
         distance = positions[:, None] - (chunk * CHUNK + tl.arange(0, CHUNK))[None, :]
-        visible = distance >= 0 if WINDOW is None else (distance >= 0) & (distance < WINDOW)
-        scores = tl.where(visible, tl.dot(q, tl.trans(k), input_precision="ieee") * scale, -1e30)
-        best = tl.max(scores, 1)
-        shares = tl.exp2(scores - best[:, None])
-        total = tl.sum(shares, 1)
-        mixed = tl.dot(shares.to(v.dtype), v, input_precision="ieee") / total[:, None]
-        outputs = partials * (KV_HEADS * GROUP) + heads
-        tl.store(partial_ptr + outputs[:, None] * D + d, mixed, live[:, None] & (d < D))
-        tl.store(weight_ptr + outputs, best + tl.log2(total), live)
+        result, weight = attend_chunk(q, k, v, distance, scale, WINDOW)
+        outputs = (partials * (KV_HEADS * GROUP) + heads)[:, None]
+        tl.store(partial_ptr + outputs * D + d, result, live[:, None] & (d < D))
+        tl.store(weight_ptr + outputs, weight, live[:, None])
 
 
 @triton.jit(do_not_specialize_on_alignment=_UNALIGNED)
@@ -121,17 +117,13 @@ def _merge_chunks(
     begin = 0 if WINDOW is None else tl.maximum(position - WINDOW + 1, 0) // CHUNK
     end = tl.where(first < 0, 0, position // CHUNK + 1)
     wait(PDL)
-    best = tl.full((1, BLOCK_D), -1e30, tl.float32)
-    mixed, total = tl.zeros_like(best), tl.zeros_like(best)
+    mixed, total, best = tl.zeros((1, BLOCK_D), tl.float32), 0.0, UNSEEN
     for start in range(begin, end, AT_ONCE):
-        chunks = (start + tl.arange(0, AT_ONCE))[:, None]
-        partials, present = (first + chunks) * HEADS + head, (chunks < end) & (d < D)
-        values = tl.load(partial_ptr + partials * D + d, present, 0.0)
-        weights = tl.load(weight_ptr + partials, chunks < end, float("-inf"))
-        higher = tl.maximum(best, tl.max(weights, 0, keep_dims=True))
-        shares, fade = tl.exp2(weights - higher), tl.exp2(best - higher)
-        mixed = mixed * fade + tl.sum(values * shares, 0, keep_dims=True)
-        best, total = higher, total * fade + tl.sum(shares, 0, keep_dims=True)
+        for offset in tl.static_range(AT_ONCE):  # unrolled, so that their loads are in flight together
+            partial, present = (first + start + offset) * HEADS + head, start + offset < end
+            result = tl.load(partial_ptr + partial * D + d, present & (d < D), 0.0)
+            weight = tl.load(weight_ptr + partial, present, float("-inf"))
+            mixed, total, best = merge_chunk(mixed, total, best, result, weight)
     tl.store(out_ptr + (row * HEADS + head) * D + d, mixed / tl.maximum(total, 1.0), d < D)
 
 
@@ -144,7 +136,8 @@ def attention(q: Tensor, layer: Attention, cache: Tensor, layout: Layout, target
     partial = q.new_empty(capacity, layer.heads, layer.head_dim, dtype=torch.float32)
     weight = q.new_empty(capacity, layer.heads, dtype=torch.float32)  # log2 of each partial's softmax denominator
     out = q.new_empty(len(q), layer.heads * layer.head_dim)
-    common = {"D": layer.head_dim, "WINDOW": layer.window, "BLOCK_D": block_d, "CHUNK": tiling.keys, **target.overlap}
+    common = {"D": layer.head_dim, "WINDOW": layer.window, "BLOCK_D": block_d, "CHUNK": tiling.keys}
+    common |= target.overlap | EXACT
     programs = min(capacity, max(tiling.programs * target.multiprocessors // layer.kv_heads, 1))
     for first, end, offset in layout.plan.slabs or [(0, len(q), 0)]:
         positions, words = layout.positions[first:end], layout.plan_words[offset:]

@@ -14,8 +14,8 @@ import triton
 from latentfuse_kernels.arguments import Ints, Plan
 
 MAX_PARTIALS = 1 << 14  # a longer step goes through the scratch memory in slabs of rows
-FLASH_ROWS = 256
-_NO_KEYS = (0, 0, 0)  # a row of padding, or one that FlashAttention takes
+LONG_RUN = 256
+_NO_KEYS = (0, 0, 0)  # a row of padding, or one of a long run
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,14 @@ class Tiling:
         return cls(max(16, triton.next_power_of_2(group)), keys if itemsize == 2 else min(keys, 32))
 
 
-def plan(positions: Ints, starts: Ints, shared: Ints, rows_an_item: int, chunk: int, flash: bool) -> Plan:
+def plan(positions: Ints, starts: Ints, shared: Ints, rows_an_item: int, chunk: int, runs_apart: bool) -> Plan:
     """In plain Python: a GPU waits for this in a step with drafts, and numpy is slower on so few rows."""
     rows = list(zip((positions + 1).tolist(), starts.tolist(), shared.tolist(), strict=True))
     long_runs = []
-    if flash:
+    if runs_apart:
         edges = [0, *(np.flatnonzero((np.diff(starts) != 0) | (np.diff(positions) != 1)) + 1).tolist(), len(rows)]
         for first, end in pairwise(edges):
-            if end - first >= FLASH_ROWS:
+            if end - first >= LONG_RUN:
                 long_runs.append((first, end - first, rows[first][1], rows[end - 1][0]))
                 rows[first:end] = [_NO_KEYS] * (end - first)
     words: list[int] = []

@@ -34,9 +34,11 @@ def _matmul(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    AHEAD: tl.constexpr,
+    EARLY: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    if ACTIVATION is not None:  # the down projection then takes each program's place as it ends
+    if EARLY:
         start_next(PDL)
     tiles_m = tl.cdiv(M, BLOCK_M)
     tile_n, split = tl.program_id(0) // tiles_m, tl.program_id(1)
@@ -46,13 +48,14 @@ def _matmul(
         n = n // 2 + n % 2 * (N // 2)
     w_rows = w_ptr + n.to(tl.int64) * K
     first = split * SEGMENT
-    if PDL and K % 64 == 0:
+    if PDL and K % 64 == 0 and not AHEAD:
         # Keeps memory busy while the small kernels before this one run. Only every fourth row, so that it also
         # stays busy while these are read from L2.
         quarter = tl.minimum(prefetched, tl.minimum(SEGMENT, K - first)) // 32 * 8
         sizes = tl.where(tl.arange(0, BLOCK_N)[:, None] % 4 == 0, quarter * 2, tl.zeros((1, 4), tl.int32))
         prefetch_runs(w_rows[:, None] + first + tl.arange(0, 4)[None, :] * quarter, sizes)
-    wait(PDL)
+    if not AHEAD or rows_ptr is not None:
+        wait(PDL)
     x_rows = m if rows_ptr is None else tl.load(rows_ptr + m, m < M, 0)
 
     k = tl.arange(0, BLOCK_K)
@@ -61,9 +64,18 @@ def _matmul(
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for segment in range(OWN_SEGMENTS):
         part = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+        following, live = tl.zeros((BLOCK_K, BLOCK_M), x_ptr.dtype.element_ty), 0
         for step in range(SEGMENT // BLOCK_K):
             offset = segment * SEGMENT + step * BLOCK_K
-            if K % SEGMENT == 0:
+            if AHEAD:
+                # Only the weights are pipelined, so they fill shared memory while the kernels before this one run.
+                w = tl.load(w_ptrs + offset, eviction_policy="evict_first")
+                if step == 0:
+                    live = M + wait(PDL)
+                    following = tl.load(x_ptrs + offset, (m < live)[None, :], 0.0)
+                x, live = following, tl.where(step + 1 < SEGMENT // BLOCK_K, live, 0)
+                following = tl.load(x_ptrs + offset + BLOCK_K, (m < live)[None, :], 0.0)
+            elif K % SEGMENT == 0:
                 w = tl.load(w_ptrs + offset, eviction_policy="evict_first")
                 x = tl.load(x_ptrs + offset, (m < M)[None, :], 0.0)
             else:
@@ -94,6 +106,7 @@ class Tile:
     warps: int
     stages: int
     split: bool = True  # a program a segment; otherwise one adds them all
+    ahead: bool = False  # reads weights before it waits for its activations
     sharing: int = 1  # programs on a multiprocessor
 
 
@@ -116,10 +129,14 @@ def choose_tile(m: int, n: int, k: int, count: int, itemsize: int, target: Targe
     # A program takes its full share of shared memory, or those that start early would crowd onto few multiprocessors.
     programs = triton.cdiv(m, tile.m) * triton.cdiv(n, tile.n) * (count if tile.split else 1)
     sharing = triton.cdiv(programs, target.multiprocessors)
+    if hopper and m <= 16 and sharing <= 3 and k % (256 * count) == 0:
+        # Each step then waits for its activations from L2, which costs more than it gains unless steps are this long.
+        tile = replace(tile, k=256, ahead=True)
     sharing = (sharing if sharing <= 5 else 3) if m <= 64 else min(sharing, 2 if m <= 128 and hopper else 1)
     if sharing > 3:
         tile = replace(tile, k=64)
-    stages = (target.shared_bytes // sharing - 1024) // ((tile.m + tile.n) * tile.k * itemsize)
+    room = (target.shared_bytes // sharing - 1024) // (tile.k * itemsize)  # in rows of either operand
+    stages = (room - tile.m) // tile.n if tile.ahead else room // (tile.m + tile.n)
     return replace(tile, stages=min(tile.stages, max(stages, 2)), sharing=sharing)
 
 
@@ -158,6 +175,9 @@ def matmul(
         BLOCK_M=tile.m,
         BLOCK_N=tile.n,
         BLOCK_K=tile.k,
+        AHEAD=tile.ahead,
+        # The MLP's successors take each program's place as it ends. After the shorter products that measures slower.
+        EARLY=activation is not None or (tile.ahead and k >= 2 * n),
         num_warps=tile.warps,
         num_stages=tile.stages,
         maxnreg=min(2048 // (tile.sharing * tile.warps) // 8 * 8, 255),

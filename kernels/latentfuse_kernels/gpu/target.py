@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.extra.cuda import gdc_launch_dependents
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,12 @@ def start_next(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
-def wait(PDL: tl.constexpr) -> None:
+def wait(PDL: tl.constexpr) -> tl.tensor:
+    """Returns 0. A load in a pipelined loop must depend on that, or the compiler may move it ahead of the wait."""
+    zero = tl.zeros((), tl.int32)
     if PDL:
-        gdc_wait()
+        zero = tl.inline_asm_elementwise("griddepcontrol.wait; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
+    return zero
 
 
 @triton.jit

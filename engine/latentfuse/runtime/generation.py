@@ -1,7 +1,7 @@
 """The request that continues a context token by token, verifying drafts as it goes."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Literal
@@ -20,6 +20,10 @@ from latentfuse.runtime.step import Step
 from latentfuse.runtime.tree import Tree
 
 SLOT_RUN = 16  # slots are taken in runs, so that a sequence's KV stays close together
+# A plain step makes few objects that outlive it. Hundreds of sequences would otherwise set off a full garbage
+# collection every few seconds, and with torch and transformers imported, each one stalls a GPU for 0.4 s.
+NO_DRAFT = Tree()
+Row = int | Tensor  # a token, or a [1, hidden] vector
 
 
 @dataclass(frozen=True)
@@ -58,14 +62,14 @@ class Decoding:
         return self.feedback.steps if self.feedback and self.feedback.kind == "hidden" else 0
 
 
-@dataclass
+@dataclass(slots=True)
 class _Ticket:
     """Its part in a step whose tokens have not been read yet."""
 
     first_row: int
     first_output: int
     tree: Tree
-    slots: list[int]  # of the tree's rows
+    slots: Sequence[int]  # of the tree's rows
     feeds_vector: bool
     step: Step | None = None
     hidden: Tensor | None = None
@@ -80,9 +84,10 @@ class Generate(Request[Output]):
         super().__init__(prompt.cut(len(prompt) - 1))
         self.prompt, self.decoding, self.notes, self._checkpoint = prompt, decoding, notes, checkpoint
         self.token_ids: list[int] = []
-        self.draft = Tree()
+        self.draft = NO_DRAFT
         self.reader: Reader | None = None  # the speculator's, once it drafts for this request
-        self._inputs: list[Inputs] = [prompt.last_input()]  # its own rows, one each
+        last = prompt.last_input()
+        self._inputs: list[Row] = [last if isinstance(last, Tensor) else last[0]]  # its own rows
         self._computed = 0  # of them; one more than there are while a token is fed on the device
         self._spare: list[int] = []
         self._tickets: deque[_Ticket] = deque()
@@ -108,7 +113,7 @@ class Generate(Request[Output]):
         start = len(self.context)
         slots = self._table[start : start + self._computed].tolist() + self._spare
         for ticket in self._tickets:
-            slots, ticket.slots = slots + ticket.slots, []
+            slots, ticket.slots = [*slots, *ticket.slots], ()
         self._computed, self._spare = 0, []
         return slots
 
@@ -135,7 +140,7 @@ class Generate(Request[Output]):
         return taken
 
     def _schedule_own(self, batch: Batch) -> bool:
-        tree, self.draft = self.draft, Tree()
+        tree, self.draft = self.draft, NO_DRAFT
         if len(self.token_ids) + len(self._tickets) >= self.decoding.max_new_tokens or not batch.output_room:
             return True
         if self._tickets and self.decoding.process:  # it needs the token on the host
@@ -148,7 +153,7 @@ class Generate(Request[Output]):
         self._table[start : start + count] = slots
         if self._computed == len(self._inputs):
             batch.fed.append((len(batch), self._tickets[-1].first_output))
-        rows = self._inputs[self._computed : self._computed + count] or [[0]]
+        rows = self._inputs[self._computed : self._computed + count] or [0]
         for offset, inputs in _runs(rows):
             batch.add(inputs, self._table[: start + offset + len(inputs)])
         self._computed += count
@@ -158,23 +163,26 @@ class Generate(Request[Output]):
 
     def _schedule_outputs(self, batch: Batch, tree: Tree) -> None:
         """The row just added is the tree's root. Each branch below it attends to its own ancestors."""
-        slots = self._next_slots(len(tree)) if 0 < len(tree) < batch.output_room else None
-        if slots is None:
-            tree, slots = Tree(), []
-        ticket = _Ticket(len(batch) - 1, len(batch.outputs), tree, slots, self._feeds_vector())
+        slots = self._next_slots(len(tree)) if tree.tokens and len(tree) < batch.output_room else None
+        tree = tree if slots else NO_DRAFT
+        ticket = _Ticket(len(batch) - 1, len(batch.outputs), tree, slots or (), self._feeds_vector())
         batch.outputs.append(ticket.first_row)
-        trunk = self._table[: len(self.context) + self._computed]
-        for first, last in tree.branches():
-            path, tokens = np.array([slots[node] for node in tree.path(last)], np.int32), tree.tokens[first : last + 1]
-            # In depth-first order, the previous row has all of this branch's ancestors.
-            batch.add(tokens, np.concatenate([trunk, path]), len(tokens), shared=len(trunk) + tree.depths[first] - 1)
+        if slots:
+            self._schedule_draft(batch, tree, slots)
         if self.decoding.sampling.temperature > 0:
             drawn = len(self.token_ids) + len(self._tickets)
             for output, depth in enumerate([0, *tree.depths], ticket.first_output):
                 batch.draws.append((output, self.decoding.sampling, drawn + depth))
         batch.picks = True
-        batch.drafted |= len(tree) > 0
         self._tickets.append(ticket)
+
+    def _schedule_draft(self, batch: Batch, tree: Tree, slots: list[int]) -> None:
+        trunk = self._table[: len(self.context) + self._computed]
+        for first, last in tree.branches():
+            path, tokens = np.array([slots[node] for node in tree.path(last)], np.int32), tree.tokens[first : last + 1]
+            # In depth-first order, the previous row has all of this branch's ancestors.
+            batch.add(tokens, np.concatenate([trunk, path]), len(tokens), shared=len(trunk) + tree.depths[first] - 1)
+        batch.drafted = True
 
     def launched(self, step: Step | None) -> None:
         if step is None or not self._tickets or self._tickets[-1].step is not None:
@@ -214,17 +222,18 @@ class Generate(Request[Output]):
                 break
             self.token_ids.append(token)
             if not ticket.feeds_vector:
-                self._inputs.append([token])
+                self._inputs.append(token)
             if ticket.hidden is not None and len(self._hidden) < self.decoding.hidden_states:
                 self._hidden.append(ticket.hidden[1 + node])
-            child = ticket.tree.child(node, token)
-            if self._finish_reason() or child is None:
+            child = ticket.tree.child(node, token) if ticket.tree.tokens else None
+            if child is None or self._finish_reason():
                 break
             node = child
             self._table[len(self.context) + self._computed] = ticket.slots[node]
             self._computed += 1
-        accepted = set(ticket.tree.path(node))
-        self._spare[:0] = [slot for index, slot in enumerate(ticket.slots) if index not in accepted]
+        accepted = ticket.tree.path(node)
+        if ticket.slots:
+            self._spare[:0] = [slot for index, slot in enumerate(ticket.slots) if index not in accepted]
         if finish is None and self.decoding.on_tokens:
             self.decoding.on_tokens(self.token_ids)
         if finish is not None:
@@ -259,14 +268,14 @@ class Generate(Request[Output]):
         return context
 
 
-def _runs(rows: list[Inputs]) -> list[tuple[int, Inputs]]:
+def _runs(rows: list[Row]) -> list[tuple[int, Inputs]]:
     """Single rows joined into runs of tokens and runs of vectors, each with its offset."""
     if len(rows) == 1:
-        return [(0, rows[0])]
+        return [(0, [rows[0]] if isinstance(rows[0], int) else rows[0])]
     runs: list[tuple[int, Inputs]] = []
     offset = 0
     for kind, group in groupby(rows, type):
         run: list[Any] = list(group)
-        runs.append((offset, [row[0] for row in run] if kind is list else torch.cat(run)))
+        runs.append((offset, run if kind is int else torch.cat(run)))
         offset += len(run)
     return runs

@@ -116,11 +116,11 @@ def test_controls():
 
 
 def test_a_short_question_alone_and_around_a_long_one(answered):
-    engine, results = tiny.engine(), []
+    engine, results = tiny.engine(batch_invariant=True), []
     for questions in (["Why?"], ["Why?", "x" * 200], ["x" * 200, "Why?"]):
         solution = engine.solve(questions, LTPO(), max_new_tokens=10)[questions.index("Why?")]
         results.append((answered["Why?"], solution.trace["rewards"], solution.token_ids))
-    torch.testing.assert_close(results[1:], results[:1] * 2)
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
 
 
 def test_questions_stop_at_their_own_steps():

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +27,13 @@ def test_kernels_fit_shared_memory_without_spills(capability):
     launched = set(re.findall(r"^ +(_\w+)\[", sources, re.MULTILINE))
     assert {build["kernel"] for build in builds} == launched
     assert [build for build in builds if build["stack"] or build["shared"] > build["limit"]] == []
+
+
+def test_flash_attn_4_is_not_taken_for_flash_attn_2(tmp_path, monkeypatch):
+    installed = runpy.run_path(gpu.flash.__file__)["PACKAGE"]
+    (tmp_path / "flash_attn" / "cute").mkdir(parents=True)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert runpy.run_path(gpu.flash.__file__)["PACKAGE"] == installed
 
 
 class OnlyViewsAndAllocations(TorchDispatchMode):

@@ -117,11 +117,12 @@ def _merge_chunks(
     begin = 0 if WINDOW is None else tl.maximum(position - WINDOW + 1, 0) // CHUNK
     end = tl.where(first < 0, 0, position // CHUNK + 1)
     wait(PDL)
-    mixed, total, best = tl.zeros((1, BLOCK_D), tl.float32), 0.0, UNSEEN
+    mixed = tl.zeros((1, BLOCK_D), tl.float32)
+    total, best = tl.zeros((), tl.float32), tl.full((), UNSEEN, tl.float32)
     for start in range(begin, end, AT_ONCE):
         for offset in tl.static_range(AT_ONCE):  # unrolled, so that their loads are in flight together
             partial, present = (first + start + offset) * HEADS + head, start + offset < end
-            result = tl.load(partial_ptr + partial * D + d, present & (d < D), 0.0)
+            result = tl.load(partial_ptr + partial * D + d, tl.where(present, d < D, False), 0.0)
             weight = tl.load(weight_ptr + partial, present, float("-inf"))
             mixed, total, best = merge_chunk(mixed, total, best, result, weight)
     tl.store(out_ptr + (row * HEADS + head) * D + d, mixed / tl.maximum(total, 1.0), d < D)

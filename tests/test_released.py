@@ -46,8 +46,10 @@ def test_it_resumes_to_the_same_answers_or_is_refused_by_a_setting_s_name(capsys
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"done": 5, "questions": 5, "archived": 5}))
 
     assert main(RESUME) == 2
+    assert "placeholder was None and is now '_'" in capsys.readouterr().err
+    assert main([*RESUME, "--set", "placeholder=none"]) == 2
     assert "significance was None and is now 2.0" in capsys.readouterr().err
-    assert main([*RESUME, "--set", "significance=none"]) == 0
+    assert main([*RESUME, "--set", "placeholder=none", "significance=none"]) == 0
     for method, old in stored.items():
         for before, after in zip(old, records(method), strict=True):
             assert after["response"] == before["response"]

@@ -37,7 +37,8 @@ def parse_value(field: dataclasses.Field[Any], text: str) -> Any:
         if (choice := text if text in choices else _ALIASES.get(text)) not in choices:
             raise InputError(f"{text!r} is not known; {suggestion(text, choices)}")
         return choice
-    if text.lower() in ("none", "null") and (field.default is None or "None" in words) and kind != "str":
+    # A text that is None unless it is set has no need of a word for that, so there "none" stays text.
+    if text.lower() in ("none", "null") and (kind != "str" if field.default is None else "None" in words):
         return None
     if kind == "Callable" or ((kind is None or "Callable" in words) and re.fullmatch(r"[\w.]+:[\w.]+", text)):
         return import_object(text)

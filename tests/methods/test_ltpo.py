@@ -18,13 +18,14 @@ QUESTION = Question("What is 6 times 7?", max_new_tokens=12, seed=3)
 
 
 class Naive:
-    """The whole prompt is run again for every candidate, with a literal placeholder token in the template."""
+    """The whole prompt is run again for every candidate, with literal placeholder tokens in the template."""
 
-    def __init__(self, question=QUESTION, tokens=8):
+    def __init__(self, question=QUESTION, placeholders="_" * 8):
         self.model, self.question = tiny.model(), question
-        messages = [{"role": "user", "content": question.prompt + INTRODUCTION + "<pad>" * tokens}]
+        messages = [{"role": "user", "content": question.prompt + INTRODUCTION + placeholders}]
         ids = tiny.tokenizer().apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        self.inputs, self.span = tiny.embed(self.model, ids), slice(ids.index(0), ids.index(0) + tokens)
+        own = tiny.tokenizer().encode(placeholders, add_special_tokens=False)
+        self.inputs, self.span = tiny.embed(self.model, ids), slice(ids.index(own[0]), ids.index(own[0]) + len(own))
         self.start = self.inputs[self.span].clone()
 
     def noise(self, step, sample=0):
@@ -115,6 +116,14 @@ def test_controls():
     assert RandomLatents.deviation == pytest.approx(reached, rel=0.02)
 
 
+@pytest.mark.parametrize(("placeholder", "written"), [(None, "<pad>" * 3), ("<pad>", "<pad>" * 3), ("~#", "~#~")])
+def test_another_placeholder(placeholder, written, answered):
+    naive = Naive(placeholders=written)
+    for method in (Placeholders(3, placeholder=placeholder), LTPO(3, 0, placeholder=placeholder)):
+        assert tiny.engine().solve([QUESTION], method)[0].token_ids == naive.answer(naive.start)
+        assert torch.equal(answered.pop(QUESTION.text), naive.start)
+
+
 def test_a_short_question_alone_and_around_a_long_one(answered):
     engine, results = tiny.engine(batch_invariant=True), []
     for questions in (["Why?"], ["Why?", "x" * 200], ["x" * 200, "Why?"]):
@@ -160,7 +169,9 @@ def test_self_consistency_answers_with_the_majority():
     assert votes[final_answer(solution.text)] == max(votes.values()) == solution.trace["votes"]
 
 
-@pytest.mark.parametrize("bad", [{"steps": -1}, {"steps": 1.5}, {"sigma": 0}, {"lr": math.nan}, {"keep": "first"}])
+@pytest.mark.parametrize(
+    "bad", [{"steps": -1}, {"steps": 1.5}, {"sigma": 0}, {"lr": math.nan}, {"keep": "first"}, {"placeholder": ""}]
+)
 def test_bad_settings_are_named(bad):
     with pytest.raises(ValueError, match=f"LTPO's {next(iter(bad))}"):
         LTPO(**bad)

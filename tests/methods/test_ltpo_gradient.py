@@ -17,9 +17,10 @@ def confidence(logits):
 
 def naive(question, steps, lr, reward=confidence):
     """The reward and the greedy answer at the start and after each step."""
-    model, messages = tiny.model(), [{"role": "user", "content": question.prompt + INTRODUCTION + "<pad>" * 8}]
+    model, messages = tiny.model(), [{"role": "user", "content": question.prompt + INTRODUCTION + "_" * 8}]
     ids = tiny.tokenizer().apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    before, latents, after = tiny.embed(model, ids).tensor_split([ids.index(0), ids.index(0) + 8])
+    first = ids.index(tiny.tokenizer().convert_tokens_to_ids("_"))
+    before, latents, after = tiny.embed(model, ids).tensor_split([first, first + 8])
     latents, unit = latents.clone().requires_grad_(), float(tiny.embed(model, range(260)).square().mean().sqrt())
     optimiser, rewards, answers = torch.optim.Adam([latents], lr * unit, maximize=True), [], []
     for _ in range(steps + 1):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from latentfuse.methods.settings import Settings, setting
-from latentfuse.methods.thoughts import MOST_TOKENS, Thoughts
+from latentfuse.methods.settings import setting
+from latentfuse.methods.thoughts import ThoughtSettings
 from latentfuse.question import Question, Solution
 
 if TYPE_CHECKING:
@@ -14,13 +14,11 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Placeholders(Settings):
+class Placeholders(ThoughtSettings):
     """LTPO's prompt, with zero steps."""
 
-    tokens: int = setting(8, "latent tokens, K", least=1, most=MOST_TOKENS)
-
     async def solve(self, question: Question, model: Model) -> Solution:
-        thoughts = Thoughts.lay_out(question, model, self.tokens)
+        thoughts = self.lay_out(question, model)
         return Solution(await thoughts.answer(thoughts.start))
 
 
@@ -34,6 +32,6 @@ class RandomLatents(Placeholders):
     deviation: float = setting(0.25, "of the noise, absolute; LTPO's defaults reach this at a reward of 4.5", least=0)
 
     async def solve(self, question: Question, model: Model) -> Solution:
-        thoughts = Thoughts.lay_out(question, model, self.tokens)
+        thoughts = self.lay_out(question, model)
         [latents] = model.ops.perturb(thoughts.start, self.deviation, question.key("latents"), 0, 1)
         return Solution(await thoughts.answer(latents))

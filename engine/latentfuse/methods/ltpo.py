@@ -8,8 +8,8 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from latentfuse.methods.settings import Settings, setting
-from latentfuse.methods.thoughts import MOST_TOKENS, Thoughts
+from latentfuse.methods.settings import setting
+from latentfuse.methods.thoughts import Thoughts, ThoughtSettings
 from latentfuse.question import Question, Solution
 
 if TYPE_CHECKING:
@@ -31,8 +31,7 @@ class Move:
 
 
 @dataclass(frozen=True)
-class LatentSearch(Settings):
-    tokens: int = setting(8, "latent tokens, K", least=1, most=MOST_TOKENS)
+class LatentSearch(ThoughtSettings):
     steps: int = setting(10, "optimisation steps", least=0, most=10_000)
     top_k: int = setting(10, "likeliest tokens that confidence is measured on", least=1)
     keep: str = setting("best", "which step's latents to answer from", choices=("best", "last"))
@@ -43,7 +42,7 @@ class LatentSearch(Settings):
         raise NotImplementedError
 
     async def solve(self, question: Question, model: Model) -> Solution:
-        thoughts = Thoughts.lay_out(question, model, self.tokens)
+        thoughts = self.lay_out(question, model)
         kept, best, rewards = thoughts.start, thoughts.start.new_full((), -math.inf), []
         async with aclosing(self.moves(thoughts)) as moves:
             async for move in moves:

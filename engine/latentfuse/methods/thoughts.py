@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING
 
+from latentfuse.methods.settings import Settings, setting
 from latentfuse.question import Output, Question
 
 if TYPE_CHECKING:
@@ -13,8 +14,8 @@ if TYPE_CHECKING:
     from latentfuse import Model
     from latentfuse.runtime.context import Context
 
-MOST_TOKENS = 1024
 INTRODUCTION = "\n\nThe tokens that follow are private space for your thinking: "
+PLACEHOLDER = "_"  # ordinary text: a spare special token has an untrained embedding, which can derail the answer
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,13 @@ class Thoughts:
     after: Tensor  # [1, hidden]: the embedding of the first token after the latents
 
     @classmethod
-    def lay_out(cls, question: Question, model: Model, count: int) -> Thoughts:
+    def lay_out(cls, question: Question, model: Model, count: int, placeholder: str | None = PLACEHOLDER) -> Thoughts:
         chat = model.chat
+        ids = [chat.placeholder] if placeholder is None else chat.encode(placeholder)
+        if not ids:
+            raise ValueError(f"this tokenizer has no token for placeholder={placeholder!r}; give other text, or none")
         head, tail = chat.pieces(chat.turns(question, INTRODUCTION + chat.CUT), question.thinking)
-        vectors = model.embed([chat.placeholder] * count + (tail[:1] or [chat.placeholder])).float()
+        vectors = model.embed((ids * count)[:count] + (tail or ids)[:1]).float()
         return cls(question, model, model.context(head), vectors[:count], tail, vectors[count:])
 
     def rows(self, candidates: Tensor) -> Tensor:
@@ -42,3 +46,20 @@ class Thoughts:
     async def answer(self, latents: Tensor) -> Output:
         cap = self.question.max_new_tokens
         return await self.model.generate(self.head, latents, self.tail, max_new_tokens=cap, final=True)
+
+
+@dataclass(frozen=True)
+class ThoughtSettings(Settings):
+    """The settings of a method that answers after latent thought tokens."""
+
+    tokens: int = setting(8, "latent tokens, K", least=1, most=1024)
+    _: KW_ONLY
+    placeholder: str | None = setting(PLACEHOLDER, "text that the latents start as; none takes a spare special token")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.placeholder is not None and not (isinstance(self.placeholder, str) and self.placeholder):
+            raise self._refusal("placeholder", "some text, or none")
+
+    def lay_out(self, question: Question, model: Model) -> Thoughts:
+        return Thoughts.lay_out(question, model, self.tokens, self.placeholder)

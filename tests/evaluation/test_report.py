@@ -120,6 +120,15 @@ def test_charts_of_rewards_and_cycles(tmp_path):
     assert cycles.series["last reward"] == [(0, 5), (1, 3)]
 
 
+def test_a_cycle_stands_beside_cot_on_its_own_questions(tmp_path):
+    traces = [{"rewards": [0.5, 1], "cycle": 1}, {"rewards": [0.25], "cycle": 1}, {"cycle": 2}, {"cycle": 2}]
+    store(tmp_path / "m", "m", [1, 0, 1, 1], traces=traces)
+    store(tmp_path / "cot", "cot", [1, 1, 0])
+    first, second = rows(Report([tmp_path]))["By cycle"]
+    assert list(first.values()) == ["m", "1", "2", "0.375", "0.625", "50.0", "100.0"]
+    assert second == {"method": "m", "cycle": "2", "n": "2", "accuracy": "100.0"}  # cot lacks one of these
+
+
 class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()

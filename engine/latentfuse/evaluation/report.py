@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from latentfuse.evaluation.folder import stored_methods
@@ -12,6 +13,7 @@ from latentfuse.evaluation.provenance import differences
 from latentfuse.evaluation.summary import Tally
 
 BASELINE = "cot"
+_CYCLES = f"Means. Each cycle has other questions, so read its accuracy beside {BASELINE}'s on the same ones."
 _LATENCY = {
     "batched": "Batched latency includes waiting for other questions; --concurrency 1 measures latency alone.",
     "mixed": "Mixed latency: the run was resumed with another --concurrency.",
@@ -21,7 +23,7 @@ _LATENCY = {
 @dataclass(frozen=True)
 class Section:
     title: str
-    rows: list[dict[str, str]]  # a method each, by column
+    rows: list[dict[str, str]]  # by column
     caption: str = ""
 
     @property
@@ -59,8 +61,10 @@ class Report:
             ]
 
         modes = dict.fromkeys(summary.get("latency") for summary in self.summaries.values())
+        cycles = [self._cycle(tally, cycle) for tally in self.tallies for cycle in sorted(tally.cycles)]
         return [
             Section("Accuracy", rows(self._accuracy), "In per cent, with 95% intervals."),
+            *([Section("By cycle", cycles, _CYCLES)] if cycles else []),
             Section("Answers", rows(_answers), "Tokens are means a question."),
             Section("Speed", rows(_speed), " ".join(_LATENCY[mode] for mode in modes if mode in _LATENCY)),
             Section("Time by phase", rows(_phases), "Mean seconds a question. Start-up is in none of these figures."),
@@ -76,6 +80,16 @@ class Report:
         if baseline and baseline is not tally and (gain := tally.against(baseline)):
             cells[f"difference from {BASELINE}"] = _percent(gain["difference"], gain["interval"], "+")
             cells |= {name: f"{gain[name]:,.1f}".removesuffix(".0") for name in ("fixed", "broken")}
+        return cells
+
+    def _cycle(self, tally: Tally, cycle: int) -> dict[str, str]:
+        series, questions, baseline = tally.cycles[cycle], tally.cycle_questions[cycle], self.baselines[tally]
+        cells = {"method": tally.label, "cycle": str(cycle), "n": f"{len(questions):,}"}
+        cells |= {name: f"{fmean(series[name]):.3f}" for name in ("first reward", "last reward") if series[name]}
+        if graded := questions & tally.scores.keys():
+            cells["accuracy"] = f"{100 * fmean(series['accuracy']):.1f}"
+            if baseline and graded <= baseline.scores.keys():
+                cells[BASELINE] = f"{100 * fmean(baseline.scores[key] for key in graded):.1f}"
         return cells
 
     def startup(self) -> str:

@@ -31,6 +31,7 @@ class Tally:
         self.statuses: Counter[str] = Counter()
         self.seed_accuracies: list[float] = []  # of the seeds that are complete
         self.cycles: defaultdict[int, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        self.cycle_questions: defaultdict[int, set[int]] = defaultdict(set)
         self._reward_rises: defaultdict[int, float] = defaultdict(float)
         self._rewarded = 0
         verdicts: defaultdict[int, list[bool]] = defaultdict(list)
@@ -62,6 +63,7 @@ class Tally:
         for step, (reward, before) in enumerate(zip(rewards, [0, *rewards], strict=False)):
             self._reward_rises[step] += reward - before
         if isinstance(cycle, int):
+            self.cycle_questions[cycle].add(question_key(record))
             series = self.cycles[cycle]
             series["accuracy"] += [] if record["correct"] is None else [record["correct"]]
             series["first reward"] += rewards[:1]

@@ -1,14 +1,12 @@
 """Split-KV attention over the slot table: a partial result for each chunk of keys, then their merge."""
 
-import math
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from latentfuse_kernels.arguments import Attention, Layout
-from latentfuse_kernels.gpu.softmax import EXACT, UNSEEN, attend_chunk, merge_chunk
+from latentfuse_kernels.gpu.softmax import EXACT, UNSEEN, attend_chunk, merge_chunk, score_scale
 from latentfuse_kernels.gpu.target import Target, prefetch_lines, start_next, wait
 from latentfuse_kernels.gpu.tiling import MAX_PARTIALS, Tiling
 
@@ -131,13 +129,13 @@ def _merge_chunks(
 def attention(q: Tensor, layer: Attention, cache: Tensor, layout: Layout, target: Target) -> Tensor:
     """Rows in the plan's long runs come out as zeros."""
     assert layout.plan_words is not None
-    group, block_d = layer.heads // layer.kv_heads, max(16, triton.next_power_of_2(layer.head_dim))
+    group = layer.heads // layer.kv_heads
     tiling = Tiling.of(group, layer.head_dim, cache.itemsize)
     capacity = max(min(layout.plan.partials, max(MAX_PARTIALS, len(layer.rotation) // tiling.keys + 1)), 1)
     partial = q.new_empty(capacity, layer.heads, layer.head_dim, dtype=torch.float32)
     weight = q.new_empty(capacity, layer.heads, dtype=torch.float32)  # log2 of each partial's softmax denominator
     out = q.new_empty(len(q), layer.heads * layer.head_dim)
-    common = {"D": layer.head_dim, "WINDOW": layer.window, "BLOCK_D": block_d, "CHUNK": tiling.keys}
+    common = {"D": layer.head_dim, "WINDOW": layer.window, "BLOCK_D": tiling.width, "CHUNK": tiling.keys}
     common |= target.overlap | EXACT
     programs = min(capacity, max(tiling.programs * target.multiprocessors // layer.kv_heads, 1))
     for first, end, offset in layout.plan.slabs or [(0, len(q), 0)]:
@@ -152,7 +150,7 @@ def attention(q: Tensor, layer: Attention, cache: Tensor, layout: Layout, target
             weight,
             end - first,
             cache.shape[2],
-            layer.scale * math.log2(math.e),
+            score_scale(layer),
             KV_HEADS=layer.kv_heads,
             GROUP=group,
             BLOCK_Q=tiling.queries,

@@ -3,14 +3,12 @@
 A program takes many rows through all their chunks, so keys are read far less often and no partial goes to memory.
 """
 
-import math
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from latentfuse_kernels.arguments import Attention
-from latentfuse_kernels.gpu.softmax import EXACT, UNSEEN, attend_chunk, merge_chunk
+from latentfuse_kernels.gpu.softmax import EXACT, UNSEEN, attend_chunk, merge_chunk, score_scale
 from latentfuse_kernels.gpu.target import Target
 from latentfuse_kernels.gpu.tiling import Tiling
 
@@ -56,8 +54,8 @@ def _attend_run(
 
 def attend_run(q: Tensor, layer: Attention, cache: Tensor, slots: Tensor, out: Tensor, target: Target) -> None:
     """Fills `out` [n, heads * D] for the last n rows of the sequence in `slots`."""
-    block_d = max(16, triton.next_power_of_2(layer.head_dim))
-    chunk = Tiling.of(1, layer.head_dim, cache.itemsize).keys
+    tiling = Tiling.of(1, layer.head_dim, cache.itemsize)
+    block_d, chunk = tiling.width, tiling.keys
     # Wider results would not fit the registers beside a chunk's scores.
     block_q, block_v = 128, min(block_d, 128 if target.capability == 90 or chunk < 128 else 64)
     _attend_run[layer.heads, block_d // block_v, triton.cdiv(len(q), block_q)](
@@ -68,7 +66,7 @@ def attend_run(q: Tensor, layer: Attention, cache: Tensor, slots: Tensor, out: T
         len(q),
         len(slots),
         cache.shape[2],
-        layer.scale * math.log2(math.e),
+        score_scale(layer),
         HEADS=layer.heads,
         KV_HEADS=layer.kv_heads,
         D=layer.head_dim,

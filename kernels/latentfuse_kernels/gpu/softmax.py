@@ -3,11 +3,20 @@
 Nothing here depends on how a tile is spread over threads. Kernels that call it launch with `EXACT`.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
+from latentfuse_kernels.arguments import Attention
+
 EXACT = {"enable_fp_fusion": False}  # or the compiler would fuse a product and a sum in one kernel and not in another
 UNSEEN = tl.constexpr(-1e30)
+
+
+def score_scale(layer: Attention) -> float:
+    """The `scale` of `attend_chunk`, whose softmax is in base 2."""
+    return layer.scale * math.log2(math.e)
 
 
 @triton.jit

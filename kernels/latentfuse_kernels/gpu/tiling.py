@@ -22,13 +22,14 @@ _NO_KEYS = (0, 0, 0)  # a row of padding, or one of a long run
 class Tiling:
     queries: int  # query heads in an item, over all its rows
     keys: int  # in a chunk
+    width: int  # of a head, padded for `tl.dot`
     warps: int = 4
     programs: int = 2  # for each multiprocessor
 
     @classmethod
     def of(cls, group: int, head_dim: int, itemsize: int) -> "Tiling":
-        keys = min(128, (32 << 10) // (triton.next_power_of_2(head_dim) * itemsize))
-        return cls(max(16, triton.next_power_of_2(group)), keys if itemsize == 2 else min(keys, 32))
+        queries, width = (max(16, triton.next_power_of_2(size)) for size in (group, head_dim))
+        return cls(queries, min(128 if itemsize == 2 else 32, (32 << 10) // (width * itemsize)), width)
 
 
 def plan(positions: Ints, starts: Ints, shared: Ints, rows_an_item: int, chunk: int, runs_apart: bool) -> Plan:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
 
 from latentfuse.evaluation.report import Report
 
@@ -64,9 +63,8 @@ def charts(report: Report) -> Iterator[Chart]:
         if rewards := tally.reward_by_step:
             yield Chart("Reward by step", "step", "mean reward", {tally.label: list(enumerate(rewards, 1))})
         series = {}
-        for cycle, measures in sorted(tally.cycles.items()):
-            for name, values in measures.items():
-                if values:
-                    series.setdefault(name, []).append((cycle, fmean(values)))
+        for cycle, means in tally.cycles.items():
+            for name, mean in means.items():
+                series.setdefault(name, []).append((cycle, mean))
         if series:
             yield Chart(f"Progress by cycle: {tally.label}", "cycle", "mean over the cycle's questions", series)

@@ -61,7 +61,7 @@ class Report:
             ]
 
         modes = dict.fromkeys(summary.get("latency") for summary in self.summaries.values())
-        cycles = [self._cycle(tally, cycle) for tally in self.tallies for cycle in sorted(tally.cycles)]
+        cycles = [self._cycle(tally, cycle, means) for tally in self.tallies for cycle, means in tally.cycles.items()]
         return [
             Section("Accuracy", rows(self._accuracy), "In per cent, with 95% intervals."),
             *([Section("By cycle", cycles, _CYCLES)] if cycles else []),
@@ -82,12 +82,12 @@ class Report:
             cells |= {name: f"{gain[name]:,.1f}".removesuffix(".0") for name in ("fixed", "broken")}
         return cells
 
-    def _cycle(self, tally: Tally, cycle: int) -> dict[str, str]:
-        series, questions, baseline = tally.cycles[cycle], tally.cycle_questions[cycle], self.baselines[tally]
+    def _cycle(self, tally: Tally, cycle: int, means: dict[str, float]) -> dict[str, str]:
+        questions, baseline = tally.cycle_questions[cycle], self.baselines[tally]
         cells = {"method": tally.label, "cycle": str(cycle), "n": f"{len(questions):,}"}
-        cells |= {name: f"{fmean(series[name]):.3f}" for name in ("first reward", "last reward") if series[name]}
+        cells |= {name: f"{means[name]:.3f}" for name in ("first reward", "last reward") if name in means}
         if graded := questions & tally.scores.keys():
-            cells["accuracy"] = f"{100 * fmean(series['accuracy']):.1f}"
+            cells["accuracy"] = f"{100 * means['accuracy']:.1f}"
             if baseline and graded <= baseline.scores.keys():
                 cells[BASELINE] = f"{100 * fmean(baseline.scores[key] for key in graded):.1f}"
         return cells

@@ -30,7 +30,7 @@ class Tally:
         self.phases: defaultdict[str, float] = defaultdict(float)
         self.statuses: Counter[str] = Counter()
         self.seed_accuracies: list[float] = []  # of the seeds that are complete
-        self.cycles: defaultdict[int, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        self._cycles: defaultdict[int, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         self.cycle_questions: defaultdict[int, set[int]] = defaultdict(set)
         self._reward_rises: defaultdict[int, float] = defaultdict(float)
         self._rewarded = 0
@@ -64,7 +64,7 @@ class Tally:
             self._reward_rises[step] += reward - before
         if isinstance(cycle, int):
             self.cycle_questions[cycle].add(question_key(record))
-            series = self.cycles[cycle]
+            series = self._cycles[cycle]
             series["accuracy"] += [] if record["correct"] is None else [record["correct"]]
             series["first reward"] += rewards[:1]
             series["last reward"] += rewards[-1:]
@@ -76,6 +76,14 @@ class Tally:
         for step in range(len(self._reward_rises)):
             means.append(means[-1] + self._reward_rises[step] / self._rewarded)
         return means[1:]
+
+    @property
+    def cycles(self) -> dict[int, dict[str, float]]:
+        """Each cycle's means, in order, of the measures that it has."""
+        return {
+            cycle: {name: fmean(values) for name, values in series.items() if values}
+            for cycle, series in sorted(self._cycles.items())
+        }
 
     @property
     def attempts(self) -> list[dict[str, Any]]:

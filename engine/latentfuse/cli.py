@@ -85,7 +85,7 @@ def report(arguments: Namespace) -> int:
     from latentfuse.evaluation.page import write_page
     from latentfuse.evaluation.report import Report
 
-    comparison = Report(arguments.folders)
+    comparison = Report(arguments.folders, arguments.baseline)
     comparison.show()
     page = arguments.html or arguments.folders[0] / "report.html"
     write_page(comparison, page)
@@ -165,6 +165,7 @@ def _parsers() -> tuple[Parser, dict[str, Parser]]:
     )
     parser = add(report)
     parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="one run, or several to compare")
+    parser.add_argument("--baseline", metavar="NAME", help="the method that differences are from (default: cot)")
     parser.add_argument("--html", type=Path, metavar="FILE", help="the page (default: report.html in the first DIR)")
     add(grade).add_argument("folder", type=Path, metavar="DIR")
     add(check).add_settings(EngineSettings)

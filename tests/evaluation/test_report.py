@@ -111,6 +111,29 @@ def test_unlike_and_unfinished_runs_are_flagged_and_paired_on_shared_questions(t
     assert [row["latency"] for row in rows(report)["Speed"]] == ["batched", "alone", "batched"]
 
 
+def test_differences_from_a_control(tmp_path, capsys):
+    store(tmp_path / "cot", "cot", [0, 0, 0, 1])
+    store(tmp_path / "ltpo", "ltpo", [1, 1, 1, 1])
+    store(tmp_path / "placeholders", "placeholders", [1, 1, 1, 0])
+    control, cot, ltpo = rows(Report([tmp_path], "placeholders"))["Accuracy"]
+    assert list(control) == ["method", "n", "accuracy"]
+    assert (cot["difference from placeholders"][:5], cot["fixed"], cot["broken"]) == ("-50.0", "1", "3")
+    assert (ltpo["difference from placeholders"][:5], ltpo["fixed"], ltpo["broken"]) == ("+25.0", "1", "0")
+    assert main(["report", str(tmp_path), "--baseline", "placeholder"]) == 2
+    assert "did you mean placeholders?" in capsys.readouterr().err
+    assert not (tmp_path / "report.html").exists()
+    assert main(["report", str(tmp_path), "--baseline", "placeholders"]) == 0
+    assert "difference from placeholders" in (tmp_path / "report.html").read_text("utf-8")
+
+
+def test_a_later_folders_baseline_is_paired_with_the_first(tmp_path):
+    store(tmp_path / "a/m", "m", [0, 0, 0, 1])
+    store(tmp_path / "b/m", "m", [1, 1, 0, 1])
+    store(tmp_path / "b/other", "other", [1, 0, 0, 1])
+    table = rows(Report([tmp_path / "a", tmp_path / "b"], "m"))["Accuracy"]
+    assert [row.get("difference from m", "")[:5] for row in table] == ["", "+50.0", "-25.0"]
+
+
 def test_charts_of_rewards_and_cycles(tmp_path):
     traces = [{"rewards": [1, 2, 5], "cycle": 0}, {"rewards": [3], "cycle": 1}, {"rewards": "mine", "cycle": 1}]
     store(tmp_path / "m", "m", [1, 1, 0], traces=traces)

@@ -10,10 +10,12 @@ from typing import Any
 
 from latentfuse.evaluation.folder import stored_methods
 from latentfuse.evaluation.provenance import differences
+from latentfuse.evaluation.settings import InputError
 from latentfuse.evaluation.summary import Tally
+from latentfuse.methods.settings import suggestion
 
 BASELINE = "cot"
-_CYCLES = f"Means. Each cycle has other questions, so read its accuracy beside {BASELINE}'s on the same ones."
+_CYCLES = "Means. Each cycle has other questions, so read its accuracy beside {}'s on the same ones."
 _LATENCY = {
     "batched": "Batched latency includes waiting for other questions; --concurrency 1 measures latency alone.",
     "mixed": "Mixed latency: the run was resumed with another --concurrency.",
@@ -32,18 +34,24 @@ class Section:
 
 
 class Report:
-    def __init__(self, directories: Sequence[Path]) -> None:
+    def __init__(self, directories: Sequence[Path], baseline: str | None = None) -> None:
+        """Differences are from the method `baseline`, or by default from CoT, where that was run."""
+        self.baseline = baseline or BASELINE
         self.tallies: list[Tally] = []
         self.baselines: dict[Tally, Tally | None] = {}
         for directory in dict.fromkeys(directories):
             tallies = [Tally(seeds) for seeds in stored_methods(directory)]
-            tallies.sort(key=lambda tally: tally.results["method"] != BASELINE)
+            tallies.sort(key=lambda tally: tally.results["method"] != self.baseline)
             self.tallies += tallies
             for tally in tallies:
                 tally.label = f"{directory}: {tally.label}" if len(directories) > 1 else tally.label
-                self.baselines[tally] = tallies[0] if tallies[0].results["method"] == BASELINE else None
-        first = next(filter(None, self.baselines.values()), None)  # for a folder with no baseline of its own
-        self.baselines = {tally: own or first for tally, own in self.baselines.items()}
+                self.baselines[tally] = tallies[0] if tallies[0].results["method"] == self.baseline else None
+        first = next(filter(None, self.baselines.values()), None)
+        if baseline and not first:
+            methods = dict.fromkeys(tally.results["method"] for tally in self.tallies)
+            raise InputError(f"--baseline is {baseline!r}, which these runs lack; {suggestion(baseline, methods)}")
+        # The first folder's also stands for a folder that has none, and for the later baselines themselves.
+        self.baselines = {tally: first if own in (None, tally) else own for tally, own in self.baselines.items()}
         self.summaries = {tally: tally.summary() for tally in self.tallies}
 
     @property
@@ -64,7 +72,7 @@ class Report:
         cycles = [self._cycle(tally, cycle, means) for tally in self.tallies for cycle, means in tally.cycles.items()]
         return [
             Section("Accuracy", rows(self._accuracy), "In per cent, with 95% intervals."),
-            *([Section("By cycle", cycles, _CYCLES)] if cycles else []),
+            *([Section("By cycle", cycles, _CYCLES.format(self.baseline))] if cycles else []),
             Section("Answers", rows(_answers), "Tokens are means a question."),
             Section("Speed", rows(_speed), " ".join(_LATENCY[mode] for mode in modes if mode in _LATENCY)),
             Section("Time by phase", rows(_phases), "Mean seconds a question. Start-up is in none of these figures."),
@@ -78,7 +86,7 @@ class Report:
             cells["sd over seeds"] = f"{100 * summary['seed_deviation']:.1f} ({summary['seeds']})"
         baseline = self.baselines[tally]
         if baseline and baseline is not tally and (gain := tally.against(baseline)):
-            cells[f"difference from {BASELINE}"] = _percent(gain["difference"], gain["interval"], "+")
+            cells[f"difference from {self.baseline}"] = _percent(gain["difference"], gain["interval"], "+")
             cells |= {name: f"{gain[name]:,.1f}".removesuffix(".0") for name in ("fixed", "broken")}
         return cells
 
@@ -88,8 +96,8 @@ class Report:
         cells |= {name: f"{means[name]:.3f}" for name in ("first reward", "last reward") if name in means}
         if graded := questions & tally.scores.keys():
             cells["accuracy"] = f"{100 * means['accuracy']:.1f}"
-            if baseline and graded <= baseline.scores.keys():
-                cells[BASELINE] = f"{100 * fmean(baseline.scores[key] for key in graded):.1f}"
+            if baseline and baseline is not tally and graded <= baseline.scores.keys():
+                cells[self.baseline] = f"{100 * fmean(baseline.scores[key] for key in graded):.1f}"
         return cells
 
     def startup(self) -> str:

@@ -29,53 +29,72 @@ INLINE void store_in_order(const float* sums, Int size, float scale, float* out)
     }
 }
 
-constexpr int SLAB_STEPS = 48;  // the most steps of a weight row in a task
+constexpr int SLAB_SUMS = 65536;  // the most floats of a task's sums, which then stay in L2
+constexpr int DEPTH = 24;         // the most weight rows that are added between loading a sum and storing it
+constexpr int LEAST_STEPS = 8;    // of a slab, however many threads there are
+static_assert(BLOCK_ROWS * LEAST_STEPS * STEP <= SLAB_SUMS);
 
-// Adds one step of `count` weight rows, `stride` apart, to G rows' sums. Fetches `count` steps from `ahead` meanwhile.
+// Adds `count` weight rows, `stride` apart, to the sums [step, G, STEP] of G rows, whose factors are x [count, G].
+// Each step fetches from `ahead` bytes past the rows' starts, which then moves on by `pace`.
 template <class W, int G>
-__attribute__((noinline)) void add_step(const float* x, Int inputs, const W* w, Int stride, Int count, uintptr_t ahead,
-                                        float* sums) {
-    Floats sum[G][2];
-    UNROLL for (int i = 0; i < 2 * G; ++i) sum[i / 2][i % 2] = load(sums + i * LANES);
-    for (Int n = 0; n < count; ++n) {
-        __builtin_prefetch((const void*)(ahead + n * STEP * sizeof(W)), 0, 2);
-        add_weighted<W, G, 1>(sum, w + n * stride, [&](int g) { return x[g * inputs + n]; });
+__attribute__((noinline)) void add_rows(const float* x, const W* w, Int stride, Int count, Int steps, Int ahead,
+                                        Int pace, float* sums) {
+    for (; steps; --steps, w += STEP, sums += G * STEP, ahead += pace - STEP * sizeof(W)) {
+        Floats sum[G][2];
+        UNROLL for (int i = 0; i < 2 * G; ++i) sum[i / 2][i % 2] = load(sums + i * LANES);
+        const float* factors = x;
+        Int at = 0;
+        do {  // neither unrolled nor tested first: either makes GCC spill the sums
+            __builtin_prefetch((const void*)(uintptr_t(w + at) + ahead), 0, 2);
+            add_weighted<W, G, 1>(sum, w + at, [&](int g) { return factors[g]; });
+            at += stride;
+        } while ((factors += G) < x + count * G);
+        UNROLL for (int i = 0; i < 2 * G; ++i) store(sums + i * LANES, sum[i / 2][i % 2]);
     }
-    UNROLL for (int i = 0; i < 2 * G; ++i) store(sums + i * LANES, sum[i / 2][i % 2]);
 }
 
-// A task is a block of rows by a slab of columns. It takes as many weight rows at a time as the slab has steps, so
-// that each step can fetch one of the next rows, in the order of memory.
+// A task is a block of rows by a slab of columns. Each tile sweeps the slab of a few weight rows at a time, and
+// fetches its share of the next few.
 template <class W>
 void back_project(const Product& p, const W* weight, Worker& worker) {
-    const Int all_steps = ceil_div(p.outputs, STEP), parts = round_up(ceil_div(all_steps, SLAB_STEPS), worker.count);
-    const Groups slabs(all_steps, std::max<Int>(ceil_div(all_steps, parts), 8)), blocks(p.rows, BLOCK_ROWS);
-    float* sums = Worker::scratch(BLOCK_ROWS * SLAB_STEPS * STEP);
+    if (!p.rows || !p.outputs) return;
+    const Groups blocks(p.rows, BLOCK_ROWS);
+    const Int most_steps = SLAB_SUMS / STEP / ceil_div(p.rows, blocks.groups);
+    const Int all_steps = ceil_div(p.outputs, STEP), parts = round_up(ceil_div(all_steps, most_steps), worker.count);
+    const Groups slabs(all_steps, std::max<Int>(ceil_div(all_steps, parts), LEAST_STEPS));
+    // Rows that lie a multiple of 4 KiB apart, as most models' do, compete for the 8 lines of one set in L1.
+    const Int row_bytes = p.outputs * sizeof(W), depth = std::min<Int>(8 * 4096 / std::gcd(row_bytes, 4096), DEPTH);
+    float* sums = Worker::scratch(SLAB_SUMS);
     for (Int task; (task = worker.claim(blocks.groups * slabs.groups)) >= 0;) {
         const Int first = blocks.first(task / slabs.groups), start = slabs.first(task % slabs.groups) * STEP;
         const Int steps = slabs.size(task % slabs.groups), rows = blocks.size(task / slabs.groups);
+        const Int whole = std::min(steps, (p.outputs - start) / STEP);
         const Groups tiles(rows, TILE_ROWS);
-        std::fill_n(sums, rows * steps * STEP, 0.f);  // [step, row, STEP]
-        for (Int n = 0; n < p.inputs; n += steps)
-            for (Int step = 0, count = std::min(steps, p.inputs - n); step < steps; ++step) {
-                const W* w = weight + n * p.outputs + start + step * STEP;
-                Int stride = p.outputs;
-                W last[SLAB_STEPS][STEP];
-                if (const Int left = p.outputs - start - step * STEP; left < STEP) {
-                    std::memset(last, 0, sizeof last);
-                    for (Int i = 0; i < count; ++i) std::copy_n(w + i * stride, left, last[i]);
-                    w = last[0], stride = STEP;
-                }
-                const uintptr_t ahead = uintptr_t(weight) + ((n + steps + step) * p.outputs + start) * sizeof(W);
-                for (Int tile = 0, row = 0, end; tile < tiles.groups; ++tile, row = end)
-                    with_count<TILE_ROWS>((end = tiles.first(tile + 1)) - row, [&](auto g) {
-                        const float* x = p.x + (first + row) * p.inputs + n;
-                        add_step<W, g>(x, p.inputs, w, stride, count, ahead, sums + (step * rows + row) * STEP);
-                    });
+        const Int pace = ceil_div(STEP * sizeof(W), tiles.groups);
+        std::fill_n(sums, rows * steps * STEP, 0.f);  // [tile, step, row of the tile, STEP]
+        for (Int n = 0; n < p.inputs; n += depth) {
+            const Int count = std::min(depth, p.inputs - n);
+            const W* w = weight + n * p.outputs + start;
+            W last[DEPTH][STEP];
+            if (whole < steps) {
+                std::memset(last, 0, sizeof last);
+                for (Int i = 0; i < count; ++i)
+                    std::copy_n(w + i * p.outputs + whole * STEP, p.outputs % STEP, last[i]);
             }
-        for (Int row = 0; row < rows; ++row)
-            for (Int step = 0, at = start; step < steps; ++step, at += STEP)
-                store_in_order<W>(sums + (step * rows + row) * STEP, std::min<Int>(STEP, p.outputs - at), 1,
-                                  p.out + (first + row) * p.outputs + at);
+            for (Int tile = 0, row = 0, end; tile < tiles.groups; ++tile, row = end)
+                with_count<TILE_ROWS>((end = tiles.first(tile + 1)) - row, [&](auto g) {
+                    float x[DEPTH * g], *own = sums + row * steps * STEP;
+                    for (Int i = 0; i < count; ++i)
+                        UNROLL for (int m = 0; m < g; ++m) x[i * g + m] = p.x[(first + row + m) * p.inputs + n + i];
+                    add_rows<W, g>(x, w, p.outputs, count, whole, depth * row_bytes + tile * whole * pace, pace, own);
+                    if (whole < steps) add_rows<W, g>(x, last[0], STEP, count, 1, 0, 0, own + whole * g * STEP);
+                });
+        }
+        const float* sum = sums;
+        for (Int tile = 0; tile < tiles.groups; ++tile)
+            for (Int at = start; at < start + steps * STEP; at += STEP)
+                for (Int row = tiles.first(tile), end = tiles.first(tile + 1); row < end; ++row, sum += STEP)
+                    store_in_order<W>(sum, std::min<Int>(STEP, p.outputs - at), 1,
+                                      p.out + (first + row) * p.outputs + at);
     }
 }

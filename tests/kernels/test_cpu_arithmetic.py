@@ -56,6 +56,7 @@ def test_products_of_small_integers_are_exact(ops, dtype, inputs):
 def test_back_projection_adds_the_weights_rows_in_order(ops, dtype):
     """Products of bf16 numbers are exact in fp32, so a plain loop gives the same bits."""
     shapes = [*((rows, 19, 37) for rows in range(8)), (1, 1, 1), (2, 101, 1600), (260, 9, 128), (13, 50, 811)]
+    shapes += [(9, 27, 2048), (7, 35, 1024), (125, 3, 1100), (256, 2, 523)]  # rows that share a set of L1; full slabs
     for index, (rows, inputs, outputs) in enumerate(shapes):
         torch.set_num_threads(1 + index % 3)
         x, weight = torch.randn(rows, inputs).bfloat16().float(), torch.randn(inputs, outputs).bfloat16().to(dtype)

@@ -85,7 +85,7 @@ void back_project(const Product& p, const W* weight, Worker& worker) {
                 with_count<TILE_ROWS>((end = tiles.first(tile + 1)) - row, [&](auto g) {
                     float x[DEPTH * g], *own = sums + row * steps * STEP;
                     for (Int i = 0; i < count; ++i)
-                        UNROLL for (int m = 0; m < g; ++m) x[i * g + m] = p.x[(first + row + m) * p.inputs + n + i];
+                        for (int m = 0; m < g; ++m) x[i * g + m] = p.x[(first + row + m) * p.inputs + n + i];
                     add_rows<W, g>(x, w, p.outputs, count, whole, depth * row_bytes + tile * whole * pace, pace, own);
                     if (whole < steps) add_rows<W, g>(x, last[0], STEP, count, 1, 0, 0, own + whole * g * STEP);
                 });

@@ -47,6 +47,15 @@ def test_vectors_evicted_in_mid_answer(make_engine, monkeypatch):
     assert [output.token_ids for output in outputs] == [tiny.greedy(tiny.model(), p, 45, ()) for p in prompts]
 
 
+def test_a_full_pool_computes_few_rows_twice(make_engine, monkeypatch):
+    engine, prompts = make_engine(kv_tokens=600, speculate=False), [tiny.ids(8, seed) for seed in range(24)]
+    run, rows = engine.scheduler.runner.run, []
+    monkeypatch.setattr(engine.scheduler.runner, "run", lambda batch, last: rows.append(len(batch)) or run(batch, last))
+    engine.generate(prompts, 90, stop_ids=[])
+    assert sum(rows) < 1.15 * 24 * (8 + 90)
+    assert max(rows[1:]) >= 6  # as many as the pool can hold to their ends
+
+
 @dataclass
 class Raising:
     error: BaseException
@@ -230,8 +239,9 @@ def test_no_slot_is_ever_lost_or_held_twice(actions):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_random_forks_in_a_tight_pool_equal_a_roomy_run(seed):
+def test_random_forks_in_a_tight_pool_equal_a_roomy_run(seed, monkeypatch):
     """Each job forks any earlier context at any point, and then scores, generates or prefills on it."""
+    monkeypatch.setattr("latentfuse.runtime.generation.GROWTH", 0)  # so that answers are preempted
 
     async def job(model, contexts, random):
         parent = contexts[random.integers(len(contexts))]

@@ -112,7 +112,8 @@ def test_a_tree_is_laid_out_in_branches():
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
-def test_bf16_is_bit_identical_whatever_the_neighbours_drafts_or_evictions(family):
+def test_bf16_is_bit_identical_whatever_the_neighbours_drafts_or_evictions(family, monkeypatch):
+    monkeypatch.setattr("latentfuse.runtime.generation.GROWTH", 0)  # so that answers are preempted
     model = tiny.model(family, hidden_size=1024, intermediate_size=1536).bfloat16()
     questions = [f"Question {'x' * 40 * index}?" for index in range(4)]
 

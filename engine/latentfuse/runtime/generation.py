@@ -20,6 +20,9 @@ from latentfuse.runtime.step import Step
 from latentfuse.runtime.tree import Tree
 
 SLOT_RUN = 16  # slots are taken in runs, so that a sequence's KV stays close together
+# Slots kept free for each running answer. Fewer admit answers that are then preempted and computed again: for
+# answers of about 270 tokens in a full pool, 16 cost 15 to 24% more rows, and this many 2 to 4%.
+GROWTH = 96
 # A plain step makes few objects that outlive it. Hundreds of sequences would otherwise set off a full garbage
 # collection every few seconds, and with torch and transformers imported, each one stalls a GPU for 0.4 s.
 NO_DRAFT = Tree()
@@ -124,6 +127,9 @@ class Generate(Request[Output]):
 
     def rows_wanted(self) -> int:
         return super().rows_wanted() + max(len(self._inputs) - self._computed, 1)
+
+    def growth(self) -> int:
+        return min(self.decoding.max_new_tokens - len(self.token_ids), GROWTH)
 
     def _feeds_vector(self) -> bool:
         return self.decoding.feedback is not None and len(self._inputs) <= self.decoding.feedback.steps

@@ -69,6 +69,10 @@ class Request(Generic[Result]):
     def rows_wanted(self) -> int:
         return sum(max(used - node.residence.computed, 0) for node, used in self._unfilled)
 
+    def growth(self) -> int:
+        """The slots to keep free for it when another request is admitted."""
+        return self.reserve
+
     def schedule(self, batch: Batch) -> bool:
         """Add what fits to the batch. False if the pool has no slots for its next rows."""
         while self._unfilled:

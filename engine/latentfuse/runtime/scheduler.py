@@ -7,7 +7,7 @@ import torch
 
 from latentfuse.runtime.batch import Batch
 from latentfuse.runtime.cache import Cache
-from latentfuse.runtime.generation import SLOT_RUN, Generate
+from latentfuse.runtime.generation import Generate
 from latentfuse.runtime.requests import Request
 from latentfuse.runtime.runner import Runner
 from latentfuse.runtime.speculation import Speculator
@@ -79,11 +79,14 @@ class Scheduler:
         self._retire()
 
     def _admit(self) -> None:
-        rows = sum(request.rows_wanted() for request in self.running) if self.waiting else 0
+        if not self.waiting:
+            return
+        rows = sum(request.rows_wanted() for request in self.running)
+        headroom = sum(request.growth() for request in self.running)
         while self.waiting and rows < self.max_rows and len(self.running) < MAX_OUTPUTS:
             request = self.waiting[0]
             if self.running:
-                if self._crowded or not request.admit(headroom=SLOT_RUN * len(self.running)):
+                if self._crowded or not request.admit(headroom):
                     return
             else:
                 self._read()  # a preempted request may still be owed a token
@@ -95,6 +98,7 @@ class Scheduler:
                 self._crowded = False
             self.running.append(self.waiting.popleft())
             rows += request.rows_wanted()
+            headroom += request.growth()
 
     def _schedule(self, batch: Batch) -> list[tuple[Request[Any], int]]:
         """Fill the batch. Returns the requests that have a part in it, each with its count of rows."""

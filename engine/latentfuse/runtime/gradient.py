@@ -49,6 +49,20 @@ class _KernelProducts(TorchFunctionMode):
         return product if bias is None else product + bias
 
 
+class _Softmax(torch.autograd.Function):
+    """Over the last axis. On a CPU, torch's own gradient of it rounds differently with the count of threads."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(shares := x.softmax(-1))
+        return shares
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        [shares] = ctx.saved_tensors
+        return (gradient - (gradient * shares).sum(-1, keepdim=True)).mul_(shares)
+
+
 def backward_bytes(decoder: Decoder, count: int, rows: int, prompt: int) -> int:
     """About the most that `count` candidates of `rows` rows hold while they are differentiated."""
     spec, inner = decoder.spec, len(decoder.weights.layers[0].gate_up) // 2
@@ -94,7 +108,8 @@ def differentiable_scores(runner: Runner, tables: list[Ints], candidates: Tensor
         # A group's queries stand in a row, so that its keys are never copied for each of them.
         grouped = q.reshape(count, layer.kv_heads, -1, layer.head_dim) * layer.scale
         weights = (grouped @ torch.cat([past_k, k], 2).mT).unflatten(2, (-1, rows))
-        weights = weights.where(masks[layer.window], -torch.inf).softmax(-1).flatten(2, 3)
+        weights = weights.where(masks[layer.window], -torch.inf)
+        weights = (_Softmax.apply(weights) if weights.is_cpu else weights.softmax(-1)).flatten(2, 3)
         mixed = (weights @ torch.cat([past_v, v], 2)).view(q.shape)
         return mixed.transpose(1, 2).reshape(count * rows, -1)
 

@@ -9,6 +9,7 @@ from latentfuse_kernels import Ops
 from latentfuse_kernels.cpu import CpuOps
 
 BLOCK = 1 << 24  # weights that are widened at a time
+MANY_ROWS = 64  # below this a CPU's kernel is faster than torch, and its bits do not depend on the threads
 
 
 def project(ops: Ops, x: Tensor, weight: Tensor) -> Tensor:
@@ -52,5 +53,8 @@ class Linear(torch.autograd.Function):
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`. Without bf16 instructions, torch's 16-bit product on a CPU is many times slower than widening."""
-    native = b.is_cpu and b.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16")
-    return a.to(b.dtype) @ b if not b.is_cpu or b.dtype == torch.float32 or native else wide_product(a, b)
+    if b.is_cpu:
+        native = b.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16")
+        if len(a) < MANY_ROWS or not (native or b.dtype == torch.float32):
+            return wide_product(a, b)
+    return a.to(b.dtype) @ b

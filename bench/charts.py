@@ -39,7 +39,7 @@ def accuracy(axes: Any, run: str, alone: str) -> None:
             axes.errorbar(latency[tally.label], 100 * share, spread, fmt="o", capsize=3, label=tally.label)
     axes.set(xlabel="median seconds a question, alone", ylabel="accuracy, %, with 95% intervals")
     axes.set(xlim=(0, 1.15 * max(latency.values())), ylim=(0, None))
-    axes.legend(frameon=False, loc="lower left")
+    axes.legend(frameon=False, loc="lower left", ncols=3)
 
 
 if __name__ == "__main__":

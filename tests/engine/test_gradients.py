@@ -1,7 +1,5 @@
 """Gradients over a cached prompt, against transformers' autograd over the whole sequence."""
 
-from functools import partial
-
 import pytest
 import tiny
 import torch
@@ -159,8 +157,7 @@ def test_a_bad_objective_fails_alone(objective, message):
     assert tiny.error(gradient, autograd(tiny.model(), prompt, rows[0])[1]) < 1e-4
 
 
-def test_a_cpus_gradient_has_the_same_bits_on_any_count_of_threads(request):
-    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+def test_a_cpus_gradient_has_the_same_bits_on_any_count_of_threads():
     model = tiny.model(hidden_size=512, num_attention_heads=32, num_key_value_heads=32)
     engine, candidates = tiny.engine(model, device="cpu"), tiny.vectors(1, 9, 512)
     for length in (97, 120, 151):

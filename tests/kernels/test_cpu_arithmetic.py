@@ -16,9 +16,7 @@ every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, t
 @pytest.fixture(params=instruction_sets())
 def ops(request):
     torch.manual_seed(0)
-    threads = torch.get_num_threads()
-    yield CpuOps(request.param)
-    torch.set_num_threads(threads)
+    return CpuOps(request.param)
 
 
 def ints(values):

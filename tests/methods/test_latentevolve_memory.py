@@ -64,16 +64,10 @@ def test_the_oldest_give_way_and_their_files_go(unbroken):
 
 
 def test_batching_threads_and_a_crowded_pool_change_no_bit(unbroken, settings, tmp_path):
-    engine, threads = (
-        tiny.engine(dtype="bfloat16", batch_invariant=True, speculate=False, kv_tokens=64),
-        torch.get_num_threads(),
-    )
-    torch.set_num_threads(1 if threads > 1 else 2)
-    try:
-        with torch.inference_mode():
-            solutions = engine.solve(ASKED, settings.learning(tmp_path), concurrency=3)
-    finally:
-        torch.set_num_threads(threads)
+    engine = tiny.engine(dtype="bfloat16", batch_invariant=True, speculate=False, kv_tokens=64)
+    torch.set_num_threads(1 if torch.get_num_threads() > 1 else 2)
+    with torch.inference_mode():
+        solutions = engine.solve(ASKED, settings.learning(tmp_path), concurrency=3)
     assert [record(solution) for solution in solutions] == unbroken[1]
     assert contents(tmp_path) == contents(unbroken[0])
     assert engine.kv_tokens_used == 0

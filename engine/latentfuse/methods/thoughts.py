@@ -12,10 +12,16 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from latentfuse import Model
+    from latentfuse.model.chat import Chat, Message
     from latentfuse.runtime.context import Context
 
 INTRODUCTION = "\n\nThe tokens that follow are private space for your thinking: "
 PLACEHOLDER = "_"  # ordinary text: a spare special token has an untrained embedding, which can derail the answer
+
+
+def thought_turns(question: Question, chat: Chat) -> list[Message]:
+    """The messages that ask the question, with `chat.CUT` where the latents stand."""
+    return chat.turns(question, INTRODUCTION + chat.CUT)
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,7 @@ class Thoughts:
         ids = [chat.placeholder] if placeholder is None else chat.encode(placeholder)
         if not ids:
             raise ValueError(f"this tokenizer has no token for placeholder={placeholder!r}; give other text, or none")
-        head, tail = chat.pieces(chat.turns(question, INTRODUCTION + chat.CUT), question.thinking)
+        head, tail = chat.pieces(thought_turns(question, chat), question.thinking)
         vectors = model.embed((ids * count)[:count] + (tail or ids)[:1]).float()
         return cls(question, model, model.context(head), vectors[:count], tail, vectors[count:])
 

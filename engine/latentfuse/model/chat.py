@@ -76,7 +76,7 @@ class Chat:
 
     def render(self, question: Question) -> str:
         """The text of `ask`."""
-        return self._template(self.turns(question), question.thinking)
+        return self.template(self.turns(question), question.thinking)
 
     def pieces(self, messages: Sequence[Message], thinking: bool = False) -> list[list[int]]:
         """The ids of a conversation up to the start of the reply, split at each CUT. Its texts stay text."""
@@ -85,7 +85,7 @@ class Chat:
             {**message, "content": self._markers.sub(lambda m: f"{_TAG}:{m[0].encode().hex()};", message["content"])}
             for message in messages
         ]
-        pieces = [self._encode_escaped(piece) for piece in self._template(escaped, thinking).split(self.CUT)]
+        pieces = [self._encode_escaped(piece) for piece in self.template(escaped, thinking).split(self.CUT)]
         if not self._tokenizer.chat_template:  # a template writes its own BOS
             pieces[0] = self._opening + pieces[0]
         return pieces
@@ -147,7 +147,8 @@ class Chat:
             ids += self._encode(part, split_special_tokens=literal)
         return ids
 
-    def _template(self, messages: Sequence[Message], thinking: bool) -> str:
+    def template(self, messages: Sequence[Message], thinking: bool) -> str:
+        """The text of a conversation, up to the start of the reply."""
         if not self._tokenizer.chat_template:
             return "".join(f"{m['role'].capitalize()}: {m['content']}\n\n" for m in messages) + "Assistant:"
         try:
@@ -158,7 +159,7 @@ class Chat:
             if messages[0]["role"] != "system":
                 raise
             system, user, *rest = messages  # the template has no system role
-            return self._template([{**user, "content": f"{system['content']}\n\n{user['content']}"}, *rest], thinking)
+            return self.template([{**user, "content": f"{system['content']}\n\n{user['content']}"}, *rest], thinking)
 
 
 def require_folder_or_hub_id(model: str) -> None:

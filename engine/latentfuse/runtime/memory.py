@@ -1,28 +1,39 @@
 """How much memory is free, and so how large the KV pool and a request's tensors can be."""
 
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import psutil
 import torch
 
 from latentfuse.model.checkpoint import Checkpoint
+from latentfuse.runtime.allowance import free_memory
 from latentfuse.runtime.scheduler import MAX_OUTPUTS
 
 FULL_CONTEXTS = 256  # more than this many of the model's longest sequences would never be used
 SMALL = 256 << 20  # bytes that are not worth asking the system about
+
+_sharers = ContextVar("sharers", default=1)
+
+
+@contextmanager
+def shared_among(engines: int) -> Iterator[None]:
+    """In here, only an equal share of the host's memory is free: a pool's unused pages look free to other engines."""
+    token = _sharers.set(engines)
+    try:
+        yield
+    finally:
+        _sharers.reset(token)
 
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    process = psutil.Process()
-    used, room = process.memory_info(), [psutil.virtual_memory().available]
-    with suppress(OSError, ValueError):  # a container's limit, where there is one
-        room.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) - used.rss)
+    process, room = psutil.Process(), [free_memory() // _sharers.get()]
     if psutil.LINUX and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:  # ulimit -v
-        room.append(limit - used.vms)
+        room.append(limit - process.memory_info().vms)
     return max(min(room), 0)
 
 

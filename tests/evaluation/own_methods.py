@@ -1,8 +1,11 @@
 """A user's methods and reward, named on the command line as own_methods:Name."""
 
+import asyncio
+import errno
 import json
 import os
 import signal
+import sys
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -84,6 +87,84 @@ class Collection(Learning):
         (self.folder / "known").write_text(json.dumps(self.known + kept))
 
 
+class Unpicklable(Exception):
+    def __init__(self, what, why):
+        super().__init__(f"{what} {why}")
+        self.retry = lambda: None
+
+
+class Unprintable(Exception):
+    def __str__(self):
+        return self.missing
+
+
+def throw(error):
+    raise error
+
+
+def hang():
+    Path(os.environ["MISHAPS"], "hanging").touch()
+    sum(range(10**15))  # holds the interpreter's lock
+
+
+FAULTS = {
+    "unpicklable": lambda: throw(Unpicklable("no", "luck")),
+    "unprintable": lambda: throw(Unprintable()),
+    "cancelled": lambda: throw(asyncio.CancelledError()),
+    "exit": lambda: sys.exit(0),
+    "missing-file": lambda: throw(FileNotFoundError(errno.ENOENT, "No such file")),
+    "full-disk": lambda: throw(OSError(errno.ENOSPC, "No space left on device")),
+    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "hang": hang,
+}
+
+
+@dataclass(frozen=True)
+class Faulty(Unlucky):
+    """Question 5 meets one of FAULTS, every time."""
+
+    fault: str = "exit"
+    where: str = "solve"
+
+    async def solve(self, question, model):
+        if question.id == "5" and self.where == "hook":
+            await model.generate([1, 2], max_new_tokens=2, process=lambda *_: FAULTS[self.fault]())
+        if question.id == "5" and self.where == "solve":
+            FAULTS[self.fault]()
+        return await super().solve(question, model)
+
+
+@dataclass(frozen=True)
+class FaultyLearner(Faulty):
+    """So does keeping its answer, committing its wave, or the first snapshot that $MISHAPS has a file for."""
+
+    def learning(self, folder):
+        folder.mkdir(exist_ok=True)
+        return FaultyCollection(folder, self.where, FAULTS[self.fault])
+
+
+@dataclass
+class FaultyCollection(Collection):
+    where: str
+    fault: object
+
+    def snapshot(self, engine):
+        if self.done and (mishap := Path(os.environ["MISHAPS"], "snapshot")).exists():
+            mishap.unlink()
+            self.fault()
+        return super().snapshot(engine)
+
+    def keep(self, index, solution):
+        if (self.where, index) == ("keep", 5):
+            self.fault()
+        return super().keep(index, solution)
+
+    def commit(self, engine, wave):
+        if self.where == "commit" and 5 in wave:
+            self.fault()
+        super().commit(engine, wave)
+
+
 @dataclass(frozen=True)
 class Typed:
     needed: int
@@ -99,6 +180,9 @@ class Typed:
 def unlucky_judge(question, answer):
     meet_mishap("kill")
     return sum(map(ord, answer)) % 11 / 10
+
+
+doubt = (lambda sign: lambda scores: sign * scores.confidence)(-1)  # pickle cannot find it by its name
 
 
 def slow_reward(scores):

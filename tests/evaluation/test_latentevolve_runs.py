@@ -2,8 +2,6 @@
 
 import json
 
-import pytest
-
 from latentfuse.cli import main
 
 SMALL = ("latents=3", "rounds=2", "rollouts=3", "wave=3", "period=5", "threshold=0", "advantage=raw")
@@ -19,7 +17,6 @@ def memory_files(run):
 
 
 def test_two_workers_one_of_them_killed_equal_one(run):
-    pytest.importorskip("ray")
     # Two texts in turn: a held-out episode has twins to train on, so that the night keeps its weaver.
     dataset = run.folder.with_name("questions.jsonl")
     dataset.write_text("".join(json.dumps({"question": f"{n % 2} + 1?"}) + "\n" for n in range(8)))
@@ -28,7 +25,7 @@ def test_two_workers_one_of_them_killed_equal_one(run):
     assert [record["trace"]["cycle"] for record in records] == [1] * 5 + [2] * 3
     assert any(name.name == "maps.safetensors" for name in files)
 
-    run.folder = run.folder.with_name("on-ray")
+    run.folder = run.folder.with_name("two-workers")
     (run.mishaps / "kill").touch()
     done = run.spawn(*evolve(run), "--dataset", dataset, "--workers", 2, "--concurrency", 1)
     assert done.returncode == 0 and "A worker was lost" in done.stderr, done.stderr

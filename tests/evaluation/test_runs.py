@@ -164,8 +164,7 @@ def test_a_learner_passes_over_a_question_that_fails_twice(run, capsys):
 
 
 @pytest.mark.parametrize("mishap", ["kill", "kill-last-commit"])
-def test_two_workers_on_ray_one_of_them_killed(run, unbroken, mishap):
-    pytest.importorskip("ray")
+def test_two_workers_one_of_them_killed(run, unbroken, mishap):
     assert run() == 0
     run.samples.write_text(run.samples.read_text().partition("\n")[0] + "\n")  # begun with one worker
     (run.mishaps / mishap).touch()

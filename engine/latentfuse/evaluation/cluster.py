@@ -1,157 +1,166 @@
-"""Several workers on Ray, behind a single worker's interface."""
+"""Several workers behind a single worker's interface: who answers which question, and what a lost worker costs."""
 
 from __future__ import annotations
 
 import logging
-import os
-import secrets
-from collections.abc import Generator, Iterator
+import pickle
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import psutil
-
+from latentfuse.evaluation.host import Call, Reply, Transport
+from latentfuse.evaluation.processes import local_processes
+from latentfuse.evaluation.ray_actors import cluster_address, ray_actors
 from latentfuse.evaluation.recording import Outcome
 from latentfuse.evaluation.settings import EngineSettings, InputError, RunSettings
-from latentfuse.evaluation.worker import Wave, Worker
+from latentfuse.evaluation.worker import Wave
 from latentfuse.question import Question
+from latentfuse.runtime.allowance import cores
 
 logger = logging.getLogger("latentfuse")
 
-_BEYOND_LOOPBACK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # on Linux too; Ray reads it when imported
+MOST_KILLERS = 8  # questions in a row that kill their workers, after which the fault is taken to be the method's
+_IN_FLIGHT = {"cuda": 256, "cpu": 32}  # an engine's default concurrency; too low a figure would cost only restarts
 
 
 def check_cluster(engine: EngineSettings, run: RunSettings) -> None:
-    if find_spec("ray") is None:
-        raise InputError("--workers and --ray-address need Ray; install the extra with: pip install '.[ray]'")
+    on_ray = cluster_address(run.ray_address) is not None
+    if on_ray and find_spec("ray") is None:
+        raise InputError("--ray-address needs Ray; install the extra with: pip install '.[ray]'")
     if engine.device not in ("auto", "cpu", "cuda"):
-        raise InputError(f"--device is {engine.device}, but Ray gives each worker its own GPU; use auto, cpu or cuda")
-    if _is_private(run) and run.workers > (most := max(_cores(), 8)):
-        raise InputError(f"--workers is {run.workers}, and one machine takes {most} at most; add --ray-address")
+        raise InputError(
+            f"--device is {engine.device}, but each worker is given its own GPU; "
+            "use auto, cpu or cuda, and choose GPUs with CUDA_VISIBLE_DEVICES"
+        )
+    if not on_ray and run.workers > (most := max(cores(), 8)):
+        raise InputError(f"--workers is {run.workers}, and this machine takes {most} at most; add --ray-address")
 
 
 @contextmanager
-def connected(run: RunSettings) -> Iterator[None]:
-    """Joins a cluster, or starts a private one: on loopback, behind a token, and in touch with no other host."""
-    environment = {"RAY_USAGE_STATS_ENABLED": "0"}
-    options: dict[str, Any] = {"address": run.ray_address}
-    if _is_private(run):
-        environment |= {_BEYOND_LOOPBACK: "0", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        # On finding what looks like a TPU, Ray asks the cloud's metadata server about it.
-        resources = {"num_cpus": max(_cores(), run.workers), "resources": {"TPU": 0}}
-        options = {"address": "local", "include_dashboard": False, **resources}
-    with mock.patch.dict(os.environ, environment):
-        import ray
-
-        # Ray's API server, which we do not need, queries cloud metadata addresses even with statistics off.
-        with mock.patch.object(_node_class(_is_private(run)), "start_api_server", create=True):
-            try:
-                ray.init(**options, logging_level=logging.ERROR)
-                yield
-            finally:
-                ray.shutdown()
-
-
-def _node_class(private: bool) -> type:
-    """Ray's Node. A private cluster is refused unless it would stay on loopback, and start no API server."""
-    import ray._private.node
-
-    node = ray._private.node.Node
-    head = getattr(node, "start_head_processes", None)
-    if private and not (head and "start_api_server" in head.__code__.co_names):
-        raise InputError(
-            f"Ray {ray.__version__} cannot be kept from starting its API server, which contacts other hosts; "
-            "install Ray 2.61, or start a cluster yourself and pass --ray-address"
-        )
-    if private and getattr(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", True):
-        raise InputError(
-            "Ray was imported before the run began, and would listen beyond loopback; "
-            "import it inside your functions, or start a cluster yourself and pass --ray-address"
-        )
-    return node
-
-
-def _is_private(run: RunSettings) -> bool:
-    return run.ray_address in (None, "", "local")
-
-
-def _cores() -> int:
-    return psutil.cpu_count(logical=False) or 1
+def started(engine: EngineSettings, run: RunSettings, shortest: Question) -> Iterator[Cluster]:
+    address, seats = cluster_address(run.ray_address), (engine.device, run.workers)
+    with ray_actors(address, *seats) if address else local_processes(*seats) as transport:
+        yield Cluster(transport, run.workers, engine, shortest)
 
 
 class Cluster:
-    def __init__(self, engine: EngineSettings, run: RunSettings, shortest: Question) -> None:
-        import ray
-
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        gpus = int(sum(node.get("GPU", 0) for node in nodes))
-        on_gpu = engine.device == "cuda" or (engine.device == "auto" and gpus > 0)
-        if on_gpu and gpus < run.workers:
-            raise InputError(f"--workers is {run.workers}, and each needs a GPU, but the cluster has {gpus}")
-        cores = [int(node.get("CPU", 0)) for node in nodes]
-        shares = [share for share in range(1, max(cores) + 1) if sum(n // share for n in cores) >= run.workers]
-        if not shares:
-            raise InputError(f"--workers is {run.workers}, and each needs a core, but the cluster has {sum(cores)}")
-        # Ray also sets a worker's thread count to its cores.
-        actor = ray.remote(num_cpus=1 if on_gpu else shares[-1], num_gpus=int(on_gpu))(Worker)
-        self.actors: list[Any] = [actor.remote(engine, shortest) for _ in range(run.workers)]
-        try:
-            self.descriptions = ray.get([actor.describe.remote() for actor in self.actors])
-        except ray.exceptions.RayActorError as error:
-            raise InputError(f"a worker could not start: {error}") from None
+    def __init__(self, transport: Transport, workers: int, engine: EngineSettings, shortest: Question) -> None:
+        self._transport = transport
+        self._start: Call = ("start", replace(engine, device=transport.device), shortest, transport.neighbours)
+        self._seats = list(range(workers))  # those with a live worker
+        self._vacant: list[int] = []  # those whose worker is yet to be replaced
+        for seat in self._seats:
+            transport.start(seat)
+        self._descriptions = []
+        for _, reply in self._tell(self._seats, self._start):
+            if reply.kind == "lost":
+                raise ChildProcessError(f"a worker died as it started ({reply.value}); fewer --workers may fit")
+            self._descriptions.append(_result(reply))
 
     def describe(self) -> dict[str, Any]:
-        first = self.descriptions[0]
-        kinds = sorted({description["hardware"]["hardware"] for description in self.descriptions})
+        first = self._descriptions[0]
+        kinds = sorted({description["hardware"]["hardware"] for description in self._descriptions})
         return first | {"hardware": first["hardware"] | {"hardware": "; ".join(kinds)}}
 
-    def begin(self, *arguments: Any) -> None:
-        for actor, call in [(actor, actor.begin.remote(*arguments)) for actor in self.actors]:
-            self._result(actor, call)
-
-    def next_wave(self, *arguments: Any) -> range:
-        while (wave := self._result(self.actors[0], self.actors[0].next_wave.remote(*arguments))) is None:
-            pass
-        return wave
-
-    def solve(self, wave: Wave) -> Generator[tuple[int, Outcome], None, None]:
-        """Deals the questions out in turn. Those that a dead worker held are dealt again to the others."""
-        import ray
-
-        waiting = dict(wave)
-        while waiting:
-            hands = [list(waiting.items())[seat :: len(self.actors)] for seat in range(len(self.actors))]
-            dealt = zip(self.actors, hands, strict=True)
-            streams: dict[Any, Any] = {actor.solve.remote(hand): actor for actor, hand in dealt if hand}
-            while streams:
-                ready: list[Any] = ray.wait(list(streams), timeout=1)[0]  # wakes now and then for Ctrl-C
-                for stream in ready:
-                    try:
-                        index, outcome = ray.get(next(stream))
-                    except StopIteration:
-                        del streams[stream]
-                    except ray.exceptions.RayError as error:
-                        self._drop(streams.pop(stream), error)
-                    else:
-                        del waiting[index]
-                        yield index, outcome
-
-    def _result(self, actor: Any, call: Any) -> Any:
-        """None if the worker died. An error that it raised is raised here."""
-        import ray
+    def begin(self, method: Any, concurrency: int | None, memory: Path) -> None:
+        import dill  # unlike pickle, it takes a reward that is a lambda or a closure
 
         try:
-            return ray.get(call)
-        except ray.exceptions.RayTaskError as error:
-            raise error.cause from None
-        except ray.exceptions.RayError as error:
-            self._drop(actor, error)
-            return None
+            self._begin: Call = ("begin", dill.dumps((method, concurrency, memory)))
+        except (pickle.PicklingError, TypeError) as error:
+            raise InputError(
+                f"{type(method).__name__} cannot be sent to a worker ({error}); make that object in solve"
+            ) from None
+        self._in_flight = concurrency or _IN_FLIGHT[self._transport.device]
+        for seat, reply in self._tell(self._seats, self._begin):
+            self._settle(seat, reply)
 
-    def _drop(self, actor: Any, error: Exception) -> None:
-        self.actors.remove(actor)
-        if not self.actors:
-            raise ChildProcessError(f"the last worker was lost: {error}")
-        logger.warning("A worker was lost (%s); the other %d take over.", type(error).__name__, len(self.actors))
+    def next_wave(self, total: int, finished: range | None) -> range:
+        for _ in range(2):
+            self._replace_lost()
+            [(seat, reply)] = self._tell(self._seats[:1], ("next_wave", total, finished))
+            if (wave := self._settle(seat, reply)) is not None:
+                return wave
+        raise ChildProcessError(f"two workers in turn died while the method was learning ({reply.value})")
+
+    def solve(self, wave: Wave) -> Generator[tuple[int, Outcome], None, None]:
+        """Deals the questions out in turn, and deals again those that a lost worker held.
+
+        Any question that it had in flight may have killed it. These suspects are each answered alone, and one whose
+        worker is lost again fails.
+        """
+        waiting, suspects, killers = dict(wave), set[int](), 0
+        while waiting:
+            self._replace_lost()
+            alone, seats = sorted(suspects & waiting.keys()), len(self._seats)
+            hands = [[index] for index in alone] or [list(waiting)[seat::seats] for seat in range(seats)]
+            calls = (("solve", [(index, waiting[index]) for index in hand]) for hand in hands if hand)
+            for seat, (_, hand), reply in self._deal(self._seats, calls):
+                if reply.kind == "answer":
+                    killers = 0
+                    del waiting[reply.value[0]]
+                    yield reply.value
+                    continue
+                self._settle(seat, reply)
+                held = [index for index, _ in hand if index in waiting]
+                suspects.update(held[: self._in_flight])  # an engine takes its questions in order
+                if alone and held:
+                    del waiting[held[0]]
+                    error = f"ChildProcessError: two workers in turn died while answering it ({reply.value})"
+                    yield held[0], {"error": error, "traceback": ""}
+                    if (killers := killers + 1) >= MOST_KILLERS and waiting:
+                        raise ChildProcessError(f"{killers} questions in a row killed their workers ({reply.value})")
+
+    def _deal(self, seats: list[int], calls: Iterable[Call]) -> Iterator[tuple[int, Call, Reply]]:
+        """Gives each call to the next seat that is free, and yields the replies. It ends early if all are lost."""
+        free, busy, calls = deque(seats), dict[int, Call](), iter(calls)
+        while True:
+            while free and (call := next(calls, None)):
+                busy[seat := free.popleft()] = call
+                self._transport.send(seat, call)
+            if not busy:
+                return
+            for seat, reply in self._transport.receive(busy):
+                yield seat, busy[seat] if reply.kind == "answer" else busy.pop(seat), reply
+                if reply.kind == "returned":
+                    free.append(seat)
+
+    def _tell(self, seats: list[int], call: Call) -> Iterator[tuple[int, Reply]]:
+        """Makes the same call of each seat."""
+        return ((seat, reply) for seat, _, reply in self._deal(seats, [call] * len(seats)))
+
+    def _settle(self, seat: int, reply: Reply) -> Any:
+        """A call's result, or None if its worker was lost."""
+        if reply.kind != "lost":
+            return _result(reply)
+        logger.warning("A worker was lost (%s); a new one will take its place.", reply.value)
+        self._transport.stop(seat)
+        self._seats.remove(seat)
+        self._vacant.append(seat)
+        return None
+
+    def _replace_lost(self) -> None:
+        """A seat whose new worker does not start stays empty."""
+        fresh, self._vacant = self._vacant, []
+        for seat in fresh:
+            self._transport.start(seat)
+        for call in (self._start, self._begin):
+            for seat, reply in self._tell(fresh, call):
+                if reply.kind != "returned":
+                    cause = reply.value if reply.kind == "lost" else reply.value.text
+                    self._transport.stop(seat)
+                    fresh.remove(seat)
+                    if not (fresh or self._seats):
+                        raise ChildProcessError(f"the last worker was lost, and no new one starts ({cause})")
+                    logger.warning("A new worker did not start (%s); the others take over.", cause)
+        self._seats += fresh
+
+
+def _result(reply: Reply) -> Any:
+    if reply.kind == "raised":
+        raise reply.value.error()
+    return reply.value

@@ -13,7 +13,7 @@ from typing import Any
 
 from latentfuse.console import console
 from latentfuse.evaluation import provenance
-from latentfuse.evaluation.cluster import Cluster, check_cluster, connected
+from latentfuse.evaluation.cluster import Cluster, check_cluster, started
 from latentfuse.evaluation.folder import ATTEMPT, RunFolder, locked, method_folder
 from latentfuse.evaluation.layouts import Problem
 from latentfuse.evaluation.progress import progress
@@ -48,7 +48,7 @@ class Run:
         engine: EngineSettings,
         run: RunSettings,
     ) -> None:
-        if run.on_ray:
+        if not run.in_process:
             check_cluster(engine, run)
         self.data, self.prompt, self.engine, self.settings = data, prompt, engine, run
         self.problems: Sequence[Problem] = load_questions(**asdict(data))
@@ -150,11 +150,10 @@ class Run:
 
     def _start(self, stack: ExitStack) -> Worker | Cluster:
         console.print(f"Loading {self.engine.model}")
-        if not self.settings.on_ray:
+        if self.settings.in_process:
             return Worker(self.engine, self.shortest())
-        stack.enter_context(connected(self.settings))
-        # A worker's working directory is not ours.
-        return Cluster(replace(self.engine, model=self.shared["model"]), self.settings, self.shortest())
+        engine = replace(self.engine, model=self.shared["model"])  # on Ray, a worker's working directory is not ours
+        return stack.enter_context(started(engine, self.settings, self.shortest()))
 
     def _answer(self, job: Job, indices: list[int], worker: Worker | Cluster) -> int:
         """Returns the number of questions that failed."""

@@ -89,16 +89,16 @@ class RunSettings(Options):
     output_dir: str | None = setting(None, "the run's folder; by default in runs/, named by settings", metavar="DIR")
     repeats: int = setting(1, "run each method with this many seeds, from --seed up", least=1, most=1024)
     concurrency: int | None = setting(None, "questions in flight on each engine; 1 measures latency alone", least=1)
-    workers: int = setting(1, "engines, one a GPU, on Ray", least=1, most=1024)
-    ray_address: str | None = setting(None, "an existing Ray cluster, in place of a local one", metavar="HOST:PORT")
+    workers: int = setting(1, "engines, each with one GPU or a share of the cores", least=1, most=1024)
+    ray_address: str | None = setting(None, "run the workers on this existing Ray cluster", metavar="HOST:PORT")
     profile: bool = setting(False, "write a Perfetto timeline for each method, and print the engine's time by phase")
     dry_run: bool = setting(False, "print the first prompt and the effective settings, and stop")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.profile and self.on_ray:
+        if self.profile and not self.in_process:
             raise InputError("--profile follows one engine in this process; leave out --workers and --ray-address")
 
     @property
-    def on_ray(self) -> bool:
-        return self.workers > 1 or self.ray_address is not None
+    def in_process(self) -> bool:
+        return self.workers == 1 and self.ray_address is None

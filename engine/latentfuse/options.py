@@ -154,6 +154,14 @@ def setting_fields(settings: type) -> dict[str, dataclasses.Field[Any]]:
     return {field.name: field for field in fields if field.init}
 
 
+def _require_one_meaning(assignment: str, key: str, fields: dict[str, dict[str, dataclasses.Field[Any]]]) -> None:
+    """Settings of one name are the same setting if their help is."""
+    meanings = {name: own[key].metadata.get("help") for name, own in fields.items() if key in own}
+    if len(set(meanings.values()) - {None}) > 1:
+        listed = " or ".join(f"{name}.{key} ({meaning})" for name, meaning in meanings.items() if meaning)
+        raise InputError(f"--set {assignment}: {key} means different things in these methods; write {listed}")
+
+
 def build_methods(names: str, assignments: Sequence[str]) -> dict[str, Any]:
     """`key=value` goes to each method that has the key, and `method.key=value`, which wins, to one."""
     classes = {name: method_class(name) for name in map(str.strip, names.split(",")) if name}
@@ -173,6 +181,11 @@ def build_methods(names: str, assignments: Sequence[str]) -> dict[str, Any]:
         if key not in known:
             way_out = suggestion(key, known) if known else "there are no settings to choose from"
             raise InputError(f"--set {assignment}: {key} is not a setting of {' or '.join(fields)}; {way_out}")
+        if not owner:
+            targets = {it.partition("=")[0].strip().rpartition(".")[::2] for it in assignments}
+            named = {name for name, other in targets if other.replace("-", "_") == key}
+            fields = {name: own for name, own in fields.items() if name not in named}
+            _require_one_meaning(assignment, key, fields)
         for name, own in fields.items():
             try:
                 values[name] |= {key: parse_value(own[key], text)} if key in own else {}

@@ -55,6 +55,7 @@ class Ops:
     step_rows = 512  # longer prefill is cut into steps of this many rows
     graph_rows = 0  # the most rows in a step worth capturing
     graph_partials = 0  # the most `Plan.partials` in a captured step
+    invariant_rows: int | None = None  # in a step of more rows than this, a row's rounding depends on the others
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         """Uninitialised memory for weights or KV, placed as the kernels read it best."""

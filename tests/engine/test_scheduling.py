@@ -208,8 +208,9 @@ def test_the_profile_is_a_timeline_of_questions_and_steps(tmp_path):
     events = json.loads((tmp_path / "timeline.json").read_text())["traceEvents"]
     tracks = {event["args"]["name"]: event["tid"] for event in events if event["ph"] == "M"}
     bars = {name: [e["name"] for e in events if e["ph"] == "X" and e["tid"] == tid] for name, tid in tracks.items()}
-    assert [name for name in bars["question q7"] if name != "method"] == ["score"] * 3 + ["generate"]
-    assert bars["steps"][:4] == ["score"] * 3 + ["generate"]
+    *scores, last = [name for name in bars["question q7"] if name != "method"]
+    assert (set(scores), last) == ({"score"}, "generate") and len(scores) >= 4
+    assert bars["steps"][:5] == ["score"] * 4 + ["generate"]
     assert set(engine.phase_seconds()) == {"score", "generate", "between steps"}
     assert sum(solution.phases.values()) == pytest.approx(solution.seconds)
 
@@ -268,3 +269,11 @@ def test_random_forks_in_a_tight_pool_equal_a_roomy_run(seed, monkeypatch):
     tiny.draft_freely(tight)
     torch.testing.assert_close(tight.run(jobs), tiny.engine(speculate=False).run(jobs), atol=1e-4, rtol=1e-4)
     assert tight.kv_tokens_used == 0
+
+
+def test_an_answer_and_its_short_fork_both_finish_in_a_pool_that_holds_one(make_engine):
+    engine, first, more = make_engine(kv_tokens=150), tiny.ids(40), tiny.ids(35, seed=1)
+    whole = engine.prefill(first)
+    outputs = engine.generate([engine.prefill(more, after=whole.cut(5)), whole], 100, stop_ids=[])
+    expected = [tiny.greedy(tiny.model(), prompt, 100, ()) for prompt in (first[:5] + more, first)]
+    assert [output.token_ids for output in outputs] == expected

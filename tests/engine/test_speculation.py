@@ -1,5 +1,7 @@
 """Drafts change the count of steps, and nothing else."""
 
+import random
+
 import pytest
 import tiny
 import torch
@@ -66,10 +68,10 @@ def test_drafts_fade_out_as_rows_become_dear():
     def cost(rows):
         return 100.0 * max(rows, 12)
 
-    few, many = tiny.engine(), tiny.engine(kv_tokens=8192)
+    few, many = tiny.engine(batch_invariant=True), tiny.engine(kv_tokens=8192, batch_invariant=True)
     for engine in (few, many):
         tiny.draft_freely(engine).generate(PROMPTS[:1], 200, stop_ids=[])
-        engine.scheduler.speculator = Speculator(lambda rows: rows)
+        engine.scheduler.speculator = Speculator(engine.checkpoint.ops)
     assert len(verified_rows(few, PROMPTS[:1], cost)) < 50
     assert sum(map(cost, verified_rows(many, PROMPTS[:1] * 32, cost))) < 1.03 * 200 * cost(32)
 
@@ -78,7 +80,11 @@ def test_text_that_does_not_repeat_costs_under_three_percent():
     def cost(rows):
         return 100.0 * (4 + rows)
 
-    rows = verified_rows(tiny.engine(), PROMPTS[:1], cost, temperature=50.0)
+    engine = tiny.engine(batch_invariant=True)
+    tiny.draft_freely(engine).generate(PROMPTS[:1], 200, stop_ids=[], temperature=50.0, seed=1)  # drafts that mislead
+    engine.scheduler.speculator = Speculator(engine.checkpoint.ops)
+    rows = verified_rows(engine, PROMPTS[:1], cost, temperature=50.0)
+    assert max(rows) > 1
     assert sum(map(cost, rows)) < 1.03 * 200 * cost(1)
 
 
@@ -139,3 +145,34 @@ def test_a_stall_does_not_end_drafting():
     tiny.draft_freely(engine).generate(PROMPTS[:1], 200, stop_ids=[])
     engine.scheduler.speculator._spent = 1e9
     assert engine.generate(PROMPTS[:1], 200, stop_ids=[])[0].steps < 130
+
+
+@pytest.mark.parametrize("decoding", [{}, {"temperature": 0.9}], ids=["greedy", "sampled"])
+def test_a_hook_is_called_once_a_token_and_never_for_a_rejected_draft(decoding):
+    engine, seen = primed(**decoding), []
+
+    def end_at_the_thirtieth(tokens, logits):
+        seen.append(tokens)
+        logits[2] = 1e4 if len(seen) == 30 else -1e4
+
+    [output] = engine.generate(PROMPTS[:1], 40, process=end_at_the_thirtieth, **decoding)
+    assert (len(output.token_ids), output.finish_reason) == (30, "stop")
+    assert seen == [output.token_ids[:count] for count in range(30)]
+    assert output.steps < 25
+
+
+def test_where_rounding_depends_on_a_step_s_size_no_clock_sizes_it(monkeypatch):
+    def steps(seed):
+        noise, now = random.Random(seed), [0.0]
+        monkeypatch.setattr("time.perf_counter", lambda: now.append(now.pop() + noise.random() ** 8) or now[0])
+        engine, rows = tiny.engine(), []
+        engine.checkpoint.ops.invariant_rows = 24
+        engine.scheduler.speculator, run = Speculator(engine.checkpoint.ops), engine.scheduler.runner.run
+        engine.scheduler.runner.run = lambda batch, last: rows.append((len(batch), batch.drafted)) or run(batch, last)
+        for _ in range(2):
+            engine.generate([tiny.ids(9, seed) for seed in range(8)], 60, stop_ids=[])
+        return rows
+
+    first = steps(0)
+    assert first == steps(1)
+    assert max(rows for rows, drafted in first if drafted) == 24

@@ -25,6 +25,8 @@ MISTAKES = [
     ("run --set sigma=-1", "sigma must be above 0"),
     ("run --set cot.steps=3", "not a setting of cot"),
     ("run --set ltpo-group.steps=3", "not a method of this run"),
+    ("run --method ltpo,self-consistency --set top_k=5", "ltpo.top_k"),
+    ("run --method ltpo,ltpo-group --set lr=0.1", "ltpo-group.lr"),
     ("run --dataset missing.csv", "there is no file"),
     ("run --config missing.toml", "missing.toml"),
     ("run --workers 2 --profile", "--profile follows one engine"),
@@ -126,3 +128,9 @@ def test_check_passes_and_notices_a_wrong_engine(tiny_checkpoint, capsys, monkey
     monkeypatch.setattr(Engine, "prefill", lambda self, ids, **options: prefill(self, ids[::-1], **options))
     assert main(words) == 1
     assert "FAILED" in capsys.readouterr().out
+
+
+def test_a_key_with_one_meaning_goes_to_each_method_that_is_not_given_its_own():
+    methods = build_methods("ltpo,latentseek,self-consistency", ["steps=3", "top_k=5", "self-consistency.top_k=40"])
+    assert [methods[name].steps for name in ("ltpo", "latentseek")] == [3, 3]
+    assert [methods[name].top_k for name in ("ltpo", "self-consistency")] == [5, 40]

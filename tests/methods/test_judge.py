@@ -81,7 +81,7 @@ def test_written_verdicts_are_decoded_and_the_unreadable_are_counted(monkeypatch
     scores = [verdicts[reply] for reply in replies]
     assert own.unreadable == scores.count(None) > 0
     weighted = zip(scores, CRITERIA.values(), strict=True)
-    assert quality == pytest.approx(sum(w * (0.5 if s is None else s) for s, w in weighted) / 7)
+    assert quality == pytest.approx(sum(w * (s or 0) for s, w in weighted) / 7)
 
 
 def test_own_function():

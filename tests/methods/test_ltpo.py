@@ -9,7 +9,7 @@ import torch
 
 from latentfuse import Question
 from latentfuse.answers import final_answer
-from latentfuse.methods import LTPO, CoT, LTPOGroup, Placeholders, RandomLatents, SelfConsistency
+from latentfuse.methods import LTPO, CoT, LTPOGradient, LTPOGroup, Placeholders, RandomLatents, SelfConsistency
 from latentfuse.methods.thoughts import INTRODUCTION, Thoughts
 from latentfuse.runtime.requests import Scores
 from latentfuse_kernels import Ops, philox
@@ -175,3 +175,11 @@ def test_self_consistency_answers_with_the_majority():
 def test_bad_settings_are_named(bad):
     with pytest.raises(ValueError, match=f"LTPO's {next(iter(bad))}"):
         LTPO(**bad)
+
+
+@pytest.mark.parametrize("method", [LTPO(), LTPOGroup(steps=3), LTPOGradient(steps=3), LTPO(lr=1e-12)])
+def test_the_trace_has_the_start_s_and_the_kept_latents_rewards_without_noise(method, answered):
+    naive, [solution] = Naive(), tiny.engine().solve([QUESTION], method)
+    start, kept = solution.trace["start_reward"], solution.trace["kept_reward"]
+    assert (start, kept) == pytest.approx((naive.reward(naive.start), naive.reward(answered[QUESTION.text])), abs=1e-4)
+    assert (abs(kept - start) < 1e-5) == (method.lr < 1e-9)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from latentfuse.methods.settings import Settings, setting
 from latentfuse.question import Output, Question
+from latentfuse.replies import THOUGHT_MARKERS, after_thought
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,7 +28,6 @@ CLARITY = "Does it state one clear final answer?"
 COMPLETENESS = "Does it reach a final answer?"
 
 REQUESTS = {"logits": "Reply Yes or No.", "written": 'Check briefly, then end with "Verdict: Yes" or "Verdict: No".'}
-UNREADABLE = 0.5  # the score of a written verdict that says neither
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ class Judged(Settings):
 
 def read_verdict(text: str) -> float | None:
     """1 or 0 from the last "Verdict: ...", or else from a Yes or No that is the reply's first clause."""
+    text = after_thought(text) or ""
     words = re.findall(r"verdict(?: is)?\W*(yes|no)\b(?!\W*or\b)", text, re.IGNORECASE)
     words = words or re.findall(r"\A\W*(yes|no)\b(?! *\w)", text, re.IGNORECASE)
     return float(words[-1].lower() == "yes") if words else None
@@ -94,8 +95,11 @@ class Judge:
         if not answers:
             return []
         model, (head, gap, tails) = self._model, self._layout
+        written = self._settings.verdict_tokens if self._settings.verdicts == "written" else 0
+        room = max(model.room - len(head) - len(gap) - max(map(len, tails)) - written, 1)
         # As ids, so that nothing is tokenised again; without markers, so that an answer cannot end the turn.
-        texts = ([token for token in answer.token_ids if token not in self._markers] for answer in answers)
+        # Of an answer that leaves no room for the review, the judge reads the end.
+        texts = ([token for token in answer.token_ids if token not in self._markers][-room:] for answer in answers)
         prompts = [(context, tail) for context in (model.context(head, text + gap) for text in texts) for tail in tails]
         if self._settings.verdicts == "written":
             flat = await model.gather(self._written(*prompt) for prompt in prompts)
@@ -109,7 +113,10 @@ class Judge:
         chat, request = self._model.chat, REQUESTS[self._settings.verdicts]
         start = f"Review this response.\n\nQuestion:\n{self._question.prompt}\n\nResponse:\n{chat.CUT}\n\n{chat.CUT}"
         pieces = [chat.pieces([{"role": "user", "content": f"{start}{text} {request}"}]) for text in self._criteria]
-        return self._model.context(pieces[0][0]), pieces[0][1], [tail for _, _, tail in pieces]
+        # A model whose template opens a thought would start to think, and not say Yes or No.
+        opened = chat.opened_thought(False).strip()
+        closing = chat.encode(f"\n{THOUGHT_MARKERS[opened]}\n\n") if opened else []
+        return self._model.context(pieces[0][0]), pieces[0][1], [tail + closing for _, _, tail in pieces]
 
     @cached_property
     def _markers(self) -> frozenset[int]:
@@ -149,7 +156,7 @@ class Judge:
         reply = await self._model.generate(answer, tail, max_new_tokens=self._settings.verdict_tokens)
         score = read_verdict(reply.text)
         self.unreadable += score is None
-        return UNREADABLE if score is None else score
+        return score or 0.0  # a verdict that says neither is no pass
 
 
 def _finite(value: float) -> float:

@@ -32,7 +32,7 @@ class Move:
 
 @dataclass(frozen=True)
 class LatentSearch(ThoughtSettings):
-    steps: int = setting(10, "optimisation steps", least=0, most=10_000)
+    steps: int = setting(10, "optimisation steps at most", least=0, most=10_000)
     top_k: int = setting(10, "likeliest tokens that confidence is measured on", least=1)
     keep: str = setting("best", "which step's latents to answer from", choices=("best", "last"))
     threshold: float | None = setting(None, "stop once a step's reward reaches this", above=-math.inf)
@@ -51,10 +51,13 @@ class LatentSearch(ThoughtSettings):
                 best = best.maximum(move.reward)
                 if self.threshold is not None and move.reward >= self.threshold:
                     break
+        # The steps' rewards are of perturbed latents, and their best rises by chance alone. These two have no noise.
+        ends = (self.rewards(thoughts, latents[None]) for latents in (thoughts.start, kept))
+        [start_reward], [kept_reward] = await model.gather(ends)
         output = await thoughts.answer(kept)
         if rewards and best.isnan():
             raise FloatingPointError("a reward was NaN; check the reward function, or use bfloat16 instead of float16")
-        return Solution(output, {"rewards": rewards})
+        return Solution(output, {"rewards": rewards, "start_reward": start_reward, "kept_reward": kept_reward})
 
     async def rewards(self, thoughts: Thoughts, candidates: Tensor) -> Tensor:
         """[G] for [G, K, hidden] candidates."""

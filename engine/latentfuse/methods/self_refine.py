@@ -23,21 +23,30 @@ class SelfRefine(Settings):
     async def solve(self, question: Question, model: Model) -> Solution:
         chat, cap = model.chat, question.max_new_tokens
 
-        async def follow_up(reply: Output, request: str, tokens: int) -> Output:
+        async def follow_up(reply: Output, request: str, tokens: int) -> Output | None:
+            """None if the context has no room for the whole of it."""
             later = [{"role": "assistant", "content": chat.CUT}, {"role": "user", "content": request}]
             turn = chat.pieces([*chat.turns(question), *later], question.thinking)[1]
             # The template closes the reply's turn itself, whether or not the reply stopped.
             context = reply.context.cut(len(reply.context) - (reply.finish_reason == "stop"))
-            return await model.generate(context, turn, max_new_tokens=tokens, keep_context=True)
+            if (room := model.room - len(context) - len(turn)) < 1:
+                return None
+            output = await model.generate(context, turn, max_new_tokens=min(tokens, room), keep_context=True)
+            return None if room < tokens and output.finish_reason == "length" else output
 
         revise = REVISE + question.prompt.removeprefix(question.statement)
         answer = await model.generate(chat.ask(question), max_new_tokens=cap, keep_context=True)
-        earlier, critiques = [], []
+        earlier, critiques, out_of_room = [], [], False
         for _ in range(self.rounds):
             critique = await follow_up(answer, CRITICISE, self.critique_tokens)
-            previous, answer = answer, await follow_up(critique, revise, cap)
+            revision = critique and await follow_up(critique, revise, cap)
+            if critique is None or revision is None:
+                out_of_room = True
+                break
+            previous, answer = answer, revision
             earlier.append(previous.text)
             critiques.append(critique.text)
             if answer.token_ids == previous.token_ids:
                 break
-        return Solution(replace(answer, context=None), {"earlier_answers": earlier, "critiques": critiques})
+        trace = {"earlier_answers": earlier, "critiques": critiques, "out_of_room": out_of_room}
+        return Solution(replace(answer, context=None), trace)

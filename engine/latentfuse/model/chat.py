@@ -6,17 +6,19 @@ import os
 import re
 import threading
 from collections.abc import Sequence
+from datetime import datetime
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
 from uuid import uuid4
 
 from jinja2 import TemplateError
-from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.models.auto.tokenization_auto import get_tokenizer_config, tokenizer_class_from_name
 from transformers.utils import cached_file
 
 from latentfuse.question import Question
+from latentfuse.replies import THOUGHT_MARKERS
 
 Message = dict[str, str]  # "role" and "content"
 
@@ -27,6 +29,12 @@ _ESCAPED = re.compile(f"{_TAG}:([0-9a-f]+);")
 # Whether markers stay text is a switch on the tokenizer, which each call sets and which engines may share.
 _TOKENIZING = threading.RLock()
 CHARACTERS_A_POSITION, LEAST_CHARACTERS = 16, 1 << 20  # prose has about 4 characters a token
+TODAY = datetime(2026, 1, 1)  # for templates that print the date, so that a prompt is the same on every day
+# transformers gives templates its own clock and no way to pass another, so this macro goes in front and hides it.
+_DATE_FIELDS = [f"%{unpadded}{letter}" for unpadded in ("-", "") for letter in "aAbBdDeFHIjmMpSTuwxXyYzZ"]
+_REPLACEMENTS = "".join(f" | replace('{field}', '{TODAY.strftime(field)}')" for field in _DATE_FIELDS)
+_FIXED_CLOCK = "{% macro strftime_now(format) %}{{ format" + _REPLACEMENTS + " }}{% endmacro %}{{ '' }}"
+_PROBE = [{"role": "user", "content": "?"}]
 
 
 class Chat:
@@ -35,6 +43,10 @@ class Chat:
     def __init__(self, tokenizer: Any, context_length: int = 1 << 20) -> None:
         self.tokenizer = tokenizer  # None for a model that works with ids and vectors alone
         self._most_characters = max(CHARACTERS_A_POSITION * context_length, LEAST_CHARACTERS)
+        if tokenizer is not None and loses_spaces(tokenizer):
+            raise ValueError("this tokenizer loses spaces; load it with PreTrainedTokenizerFast, or pass its folder")
+        self._colons: dict[int, bool] = {}
+        self._openings: dict[bool, str] = {}
 
     @classmethod
     def load(cls, model: str) -> Chat:
@@ -55,8 +67,35 @@ class Chat:
     def decode(self, ids: Sequence[int]) -> str:
         if self.tokenizer is None:
             return ""
+        if hidden := self._hidden_tokens:
+            ids = [token for token in map(int, ids) if token not in hidden]
         with _TOKENIZING:
-            return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            return self.tokenizer.decode(ids, skip_special_tokens=not hidden, clean_up_tokenization_spaces=False)
+
+    def has_colon(self, token: int) -> bool:
+        if token not in self._colons:
+            self._colons[token] = ":" in self.decode([token])
+        return self._colons[token]
+
+    def opened_thought(self, thinking: bool) -> str:
+        """The end of the prompt from its marker on, if the template itself opens a thought there. Otherwise ""."""
+        if self.tokenizer is not None and thinking not in self._openings:
+            markers = "|".join(map(re.escape, THOUGHT_MARKERS))
+            found = re.search(rf"(?:{markers})\s*\Z", self._render(_PROBE, thinking))
+            self._openings[thinking] = found[0] if found else ""
+        return self._openings.get(thinking, "")
+
+    @cached_property
+    def turn_end(self) -> int | None:
+        """The special token with which the template ends the model's turn, if there is one."""
+        if self.tokenizer is None:
+            return None
+        try:
+            text = self._render([*_PROBE, {"role": "assistant", "content": self.CUT}, *_PROBE], False)
+        except TemplateError:  # it takes one turn only
+            return self.tokenizer.eos_token_id
+        after = self._encode(text.partition(self.CUT)[2].lstrip())
+        return after[0] if after and after[0] in self.tokenizer.added_tokens_decoder else None
 
     def turns(self, question: Question, suffix: str = "") -> list[Message]:
         """The messages that ask `question`, with `suffix` at the end of the user's turn."""
@@ -116,6 +155,16 @@ class Chat:
         return {i: token.content for i, token in sorted(self._tokenizer.added_tokens_decoder.items()) if token.special}
 
     @cached_property
+    def _hidden_tokens(self) -> frozenset[int]:
+        """The special tokens to leave out of a text, if a thought's markers are special too. Otherwise none."""
+        shown = {i for i, text in self.special_tokens.items() if text in (*THOUGHT_MARKERS, *THOUGHT_MARKERS.values())}
+        return frozenset(self.special_tokens.keys() - shown if shown else ())
+
+    @cached_property
+    def _has_thinking_switch(self) -> bool:
+        return self._render(_PROBE, True) != self._render(_PROBE, False)
+
+    @cached_property
     def _markers(self) -> re.Pattern[str]:
         return re.compile(
             "|".join(map(re.escape, sorted(self.special_tokens.values(), key=len, reverse=True))) or "(?!)"
@@ -149,17 +198,26 @@ class Chat:
 
     def template(self, messages: Sequence[Message], thinking: bool) -> str:
         """The text of a conversation, up to the start of the reply."""
+        if thinking and not self._has_thinking_switch:
+            why = "always thinks" if self.opened_thought(False) else "has no switch for it"
+            raise ValueError(f"thinking was asked for, but this model's chat template {why}; leave --thinking out")
+        return self._render(messages, thinking)
+
+    def _render(self, messages: Sequence[Message], thinking: bool) -> str:
         if not self._tokenizer.chat_template:
             return "".join(f"{m['role'].capitalize()}: {m['content']}\n\n" for m in messages) + "Assistant:"
         try:
+            names = {"enable_thinking": thinking, "thinking": thinking}  # templates know the switch by either
+            if "strftime_now" in (source := self._tokenizer.get_chat_template()):
+                names["chat_template"] = _FIXED_CLOCK + source
             return self._tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True, enable_thinking=thinking
+                list(messages), tokenize=False, add_generation_prompt=True, **names
             )
         except TemplateError:
             if messages[0]["role"] != "system":
                 raise
             system, user, *rest = messages  # the template has no system role
-            return self.template([{**user, "content": f"{system['content']}\n\n{user['content']}"}, *rest], thinking)
+            return self._render([{**user, "content": f"{system['content']}\n\n{user['content']}"}, *rest], thinking)
 
 
 def require_folder_or_hub_id(model: str) -> None:
@@ -177,7 +235,15 @@ def load_tokenizer(model: str) -> Any:
     if named and not (isinstance(named, type) and issubclass(named, PreTrainedTokenizerBase)):
         raise ValueError(f"checkpoint {model} has {name!r} as its tokenizer_class, which is not a tokenizer")
     # Where mistral-common is installed, Mistral's checkpoints would get a tokenizer with no chat template.
-    return AutoTokenizer.from_pretrained(model, trust_remote_code=False, mistral_format=False)
+    tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False, mistral_format=False)
+    # Before 5.22, transformers builds the class that the config names, even where tokenizer.json is of another kind.
+    return PreTrainedTokenizerFast.from_pretrained(model) if loses_spaces(tokenizer) else tokenizer
+
+
+def loses_spaces(tokenizer: Any) -> bool:
+    with _TOKENIZING:
+        text = tokenizer.decode(tokenizer.encode("a b", add_special_tokens=False), clean_up_tokenization_spaces=False)
+    return text.strip() in ("ab", "a\u0120b")  # the second is a byte-level token's own spelling of a space
 
 
 def has_tokenizer(model: str) -> bool:

@@ -30,6 +30,10 @@ class Cache:
         self.abandoned: deque[Residence] = deque()
         self.clear()
 
+    def resize(self, size: int) -> None:
+        self.size = size
+        self.clear()
+
     def clear(self) -> None:
         """Start again from an empty pool, whatever state an interruption left."""
         for residence in self._resident:

@@ -45,9 +45,10 @@ class Context:
 
     __copy__ = __deepcopy__
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A pickle has its inputs and hidden states, but no part in a pool."""
-        return vars(self) | {"cache": Cache(0), "residence": Residence()}
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle has its inputs and hidden states, but no part in a pool. It is flat, as pickling recurses."""
+        parts = [node.inputs[:used] for node, used in self.lineage()]
+        return _unpickle, (parts,), {"hidden_states": self.hidden_states}
 
     def cut(self, length: int) -> Context:
         """The first `length` positions, on the same KV."""
@@ -73,3 +74,10 @@ class Context:
     def token_ids(self) -> list[int]:
         """Its tokens in order, without the positions that hold vectors."""
         return [token for node, used in self.lineage() if isinstance(node.inputs, list) for token in node.inputs[:used]]
+
+
+def _unpickle(parts: list[Inputs]) -> Context:
+    context = Context(Cache(0), [])
+    for inputs in parts:
+        context = Context(context.cache, inputs, context)
+    return context

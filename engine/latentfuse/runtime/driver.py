@@ -11,6 +11,7 @@ from typing import Any
 
 import nvtx
 
+from latentfuse.runtime.modes import Modes
 from latentfuse.runtime.requests import Request
 from latentfuse.runtime.timeline import DOMAIN, Clock
 from latentfuse.runtime.turns import Turns
@@ -26,6 +27,13 @@ class Wait:
         return (yield self)
 
 
+class Place:
+    """Awaiting it gives numbers that no other await of this job gets, and that do not depend on timing."""
+
+    def __await__(self) -> Generator[Place, tuple[int, ...], tuple[int, ...]]:
+        return (yield self)
+
+
 class _Cancelled(BaseException):
     pass
 
@@ -35,11 +43,31 @@ class _Task:
     coroutine: Coroutine[Any, Any, Any]
     clock: Clock
     index: int  # among the jobs, or among its parent's children
+    modes: Modes  # as it left them at its last await
     parent: _Task | None = None
+    path: tuple[int, ...] = ()  # its way down from the job's own coroutine
+    places: int = 0  # how many of them it has given out
     request: Request[Any] | None = None
     children: list[_Task] = field(default_factory=list)
     results: dict[int, Any] = field(default_factory=dict)
     closed: bool = False
+
+    def next_place(self) -> tuple[int, ...]:
+        self.places += 1
+        return (*self.path, self.places)
+
+    def advance(self, value: Any) -> Any:
+        awaited = self.coroutine.throw(value) if isinstance(value, Exception) else self.coroutine.send(value)
+        while isinstance(awaited, Place):
+            awaited = self.coroutine.send(self.next_place())
+        self.modes = Modes.current()
+        return awaited
+
+    def cancel(self) -> None:
+        # Not close() alone, which does not reach into a suspended async generator.
+        with suppress(_Cancelled, Exception):
+            self.coroutine.throw(_Cancelled())
+        self.coroutine.close()
 
 
 async def _coroutine(awaitable: Awaitable[Any]) -> Any:
@@ -64,7 +92,7 @@ class Driver:
         try:
             while True:
                 while len(self._roots) < concurrency and (job := next(numbered, None)):
-                    task = _Task(*job[1], index=job[0])
+                    task = _Task(*job[1], index=job[0], modes=Modes.current())
                     self._roots[task] = None
                     self._ready.append((task, None))
                 if not self._roots:
@@ -100,7 +128,7 @@ class Driver:
         task.request = None
         task.clock.switch("method")
         try:
-            awaited = task.coroutine.throw(value) if isinstance(value, Exception) else task.coroutine.send(value)
+            awaited = task.modes.call(task.advance, value)
         except StopIteration as stop:
             self._finish(task, stop.value)
         except Exception as error:
@@ -119,9 +147,13 @@ class Driver:
             self._futures[task] = awaited.target
         else:
             task.results = {}
-            task.children = [_Task(_coroutine(it), task.clock, index, task) for index, it in enumerate(awaited.target)]
+            task.children = [
+                _Task(_coroutine(it), task.clock, index, task.modes, task, task.next_place())
+                for index, it in enumerate(awaited.target)
+            ]
             self._ready += [(child, None) for child in task.children] or [(task, [])]
-        task.clock.switch(self._phase(task) or "wait")
+        if not task.children or self._phase(task):  # children that are about to start will say what it waits for
+            task.clock.switch(self._phase(task) or "wait")
 
     def _phase(self, task: _Task) -> str | None:
         return task.request.phase if task.request else next(filter(None, map(self._phase, task.children)), None)
@@ -155,10 +187,7 @@ class Driver:
             self._scheduler.cancel(task.request)
         task.request, task.children = None, []
         self._futures.pop(task, None)
-        # Not close() alone, which does not reach into a suspended async generator.
-        with suppress(_Cancelled, Exception):
-            task.coroutine.throw(_Cancelled())
-        task.coroutine.close()
+        task.modes.call(task.cancel)
         if task in self._roots:
             del self._roots[task]
             task.clock.switch(None)

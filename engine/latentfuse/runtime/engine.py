@@ -66,17 +66,19 @@ class Engine:
         began = time.perf_counter()
         self.checkpoint = checkpoint = load_checkpoint(model, tokenizer, dtype, device, batch_invariant)
         self.device, self.dtype, self.chat = checkpoint.device, checkpoint.dtype, checkpoint.chat
-        self.kv_tokens = pool_size(checkpoint, kv_tokens, gpu_memory_utilization)
+        kv_tokens = pool_size(checkpoint, kv_tokens, gpu_memory_utilization)
         self.startup = {"load": time.perf_counter() - began, "compile": 0.0, "capture": 0.0}
 
-        runner = Runner(checkpoint.decoder, checkpoint.ops, self.kv_tokens, enforce_eager)
-        speculator = (
-            Speculator(lambda rows: checkpoint.ops.bucket(rows, rows)[0], self.chat.digits) if speculate else None
-        )
+        runner = Runner(checkpoint.decoder, checkpoint.ops, kv_tokens, enforce_eager)
+        speculator = Speculator(checkpoint.ops, self.chat.digits) if speculate else None
         self._timeline = Timeline()
-        self.scheduler = Scheduler(runner, Cache(self.kv_tokens), speculator, self._timeline)
+        self.scheduler = Scheduler(runner, Cache(kv_tokens), speculator, self._timeline)
         self._turns = Turns(self.scheduler)
         self.forget_drafts()
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.scheduler.cache.size
 
     @property
     def kv_tokens_used(self) -> int:
@@ -182,14 +184,12 @@ class Engine:
 
     @contextmanager
     def pool_released(self) -> Iterator[None]:
-        """Lend a GPU's KV memory to other work, such as training. Contexts stay valid; no request can run meanwhile."""
+        """Lend a GPU's KV memory to other work, such as training, until the next step. Contexts stay valid."""
         with self._turns.turn():
-            if self.device.type != "cuda":
-                yield
-                return
-            self.scheduler.drop_kv()
-            with self.scheduler.runner.without_pool():
-                yield
+            if self.device.type == "cuda":
+                self.scheduler.drop_kv()
+                self.scheduler.runner.release_pool()
+            yield
 
     def profile(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
         """Write a timeline of the enclosed calls, which opens in Perfetto."""

@@ -59,6 +59,7 @@ class Decoding:
     feedback: Feedback | None = None
     process: Callable[[list[int], Tensor], None] | None = None  # edits a row of logits, given the tokens so far
     on_tokens: Callable[[list[int]], None] | None = None
+    has_ended: Callable[[list[int]], bool] | None = None  # a stop that depends on more than the last token
 
     @property
     def silent_steps(self) -> int:
@@ -129,7 +130,8 @@ class Generate(Request[Output]):
         return super().rows_wanted() + max(len(self._inputs) - self._computed, 1)
 
     def growth(self) -> int:
-        return min(self.decoding.max_new_tokens - len(self.token_ids), GROWTH)
+        lost = max(len(self._inputs) - 1 - self._computed, 0)  # rows to compute again after a preemption
+        return lost + min(self.decoding.max_new_tokens - len(self.token_ids), GROWTH)
 
     def _feeds_vector(self) -> bool:
         return self.decoding.feedback is not None and len(self._inputs) <= self.decoding.feedback.steps
@@ -202,9 +204,7 @@ class Generate(Request[Output]):
         if len(self._hidden) < decoding.hidden_states:
             ticket.hidden = step.hidden[ticket.first_row : ticket.first_row + 1 + len(ticket.tree)].clone()
         if decoding.process:
-            for node in range(-1, len(ticket.tree)):
-                drafted = [ticket.tree.tokens[ancestor] for ancestor in ticket.tree.path(node)]
-                decoding.process(self.token_ids + drafted, step.logits[ticket.first_output + 1 + node])
+            self._process(decoding.process, ticket, step)
         if ticket.feeds_vector:
             assert decoding.feedback is not None
             logits = step.logits[ticket.first_output : ticket.first_output + 1]
@@ -212,6 +212,20 @@ class Generate(Request[Output]):
             embeddings = self._checkpoint.embed(ids[0].clamp(min=0)).float()
             weights = (logprobs[0] / decoding.feedback.temperature).softmax(0)
             self._inputs.append((weights[:, None] * embeddings).sum(0, keepdim=True))
+
+    def _process(self, process: Callable[[list[int], Tensor], None], ticket: _Ticket, step: Step) -> None:
+        """Call the hook once for each token of the answer, in order, and so never for a draft that is rejected."""
+        tokens, node = self.token_ids.copy(), -1
+        while True:
+            output = ticket.first_output + 1 + node
+            process(tokens.copy(), step.logits[output])
+            if node not in ticket.tree.parents:
+                return
+            tokens.append(step.peek(output, self.decoding.sampling, len(tokens)))
+            child = ticket.tree.child(node, tokens[-1])
+            if child is None or self._finish_reason(tokens):
+                return
+            node = child
 
     def read(self, step: Step) -> tuple[int, Tree, int] | None:
         """Accept the step's tokens. If it had a part in it, returns its first output, its tree and their count."""
@@ -232,7 +246,7 @@ class Generate(Request[Output]):
             if ticket.hidden is not None and len(self._hidden) < self.decoding.hidden_states:
                 self._hidden.append(ticket.hidden[1 + node])
             child = ticket.tree.child(node, token) if ticket.tree.tokens else None
-            if child is None or self._finish_reason():
+            if child is None or self._finish_reason(self.token_ids):
                 break
             node = child
             self._table[len(self.context) + self._computed] = ticket.slots[node]
@@ -240,18 +254,19 @@ class Generate(Request[Output]):
         accepted = ticket.tree.path(node)
         if ticket.slots:
             self._spare[:0] = [slot for index, slot in enumerate(ticket.slots) if index not in accepted]
-        if finish is None and self.decoding.on_tokens:
-            self.decoding.on_tokens(self.token_ids)
         if finish is not None:
             self.finish(finish)
-        elif reason := self._finish_reason():
+        elif reason := self._finish_reason(self.token_ids):
             self.finish(self._output(reason))
+        elif self.decoding.on_tokens:
+            self.decoding.on_tokens(self.token_ids)
         return None if finish else (ticket.first_output, ticket.tree, len(accepted) + 1)
 
-    def _finish_reason(self) -> FinishReason | None:
-        if self.token_ids[-1] in self.decoding.stop_ids:
+    def _finish_reason(self, tokens: list[int]) -> FinishReason | None:
+        decoding = self.decoding
+        if tokens[-1] in decoding.stop_ids or (decoding.has_ended and decoding.has_ended(tokens)):
             return "stop"
-        return "length" if len(self.token_ids) >= self.decoding.max_new_tokens else None
+        return "length" if len(tokens) >= decoding.max_new_tokens else None
 
     def _output(self, reason: FinishReason) -> Output:
         text = self._checkpoint.chat.decode(self.token_ids[:-1] if reason == "stop" else self.token_ids)

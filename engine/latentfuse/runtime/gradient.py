@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 from weakref import WeakKeyDictionary
@@ -20,6 +20,7 @@ from latentfuse.model.decoder import Decoder
 from latentfuse.runtime.batch import Batch
 from latentfuse.runtime.context import Context
 from latentfuse.runtime.linear import Linear, project
+from latentfuse.runtime.modes import AUTOGRAD
 from latentfuse.runtime.requests import Request, Scores
 from latentfuse.runtime.runner import Runner
 from latentfuse.runtime.step import Step, to_device
@@ -132,20 +133,16 @@ class _Differentiated(Request[Result]):
         super().__init__(context)
         self._candidates, self._top_k, self._runner = candidates, top_k, runner
 
-    @contextmanager
-    def _autograd(self) -> Iterator[None]:
-        """The step may be another thread's, so none of its modes apply."""
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(self._runner.device.type, enabled=False):
-            yield
-
 
 class DifferentiableScore(_Differentiated[Scores]):
     """Scores whose graph leads back to the caller's candidates."""
 
     def launched(self, step: Step | None) -> None:
         if not self._unfilled:
-            with self._autograd():
-                self.finish(_scores(*differentiable_scores(self._runner, [self._table], self._candidates), self._top_k))
+            self.finish(AUTOGRAD.call(self._score))
+
+    def _score(self) -> Scores:
+        return _scores(*differentiable_scores(self._runner, [self._table], self._candidates), self._top_k)
 
 
 class Gradient(_Differentiated[tuple[Tensor, Tensor]]):
@@ -176,8 +173,7 @@ class Gradient(_Differentiated[tuple[Tensor, Tensor]]):
         while groups:
             group = groups.popleft()
             try:
-                with self._autograd():
-                    self._differentiate(group)
+                AUTOGRAD.call(self._differentiate, group)
             except Exception as error:  # one request's objective, or too little memory beside the pool for them all
                 if len(group) > 1:
                     groups += group[::2], group[1::2]

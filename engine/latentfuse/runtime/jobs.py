@@ -55,11 +55,12 @@ def answers(
 
     async def answer(index: int, question: Question, model: Model) -> Solution:
         model.preamble = preamble(question.system, question.thinking)
+        model.answer_to(question)
         model.on_text = partial(on_text, index) if on_text else None
         solution = await method.solve(question, model)
         if not isinstance(solution, Solution):
             raise TypeError(f"{type(method).__name__}.solve must return a Solution, not {type(solution).__name__}")
-        model.show(solution.text, complete=True)
+        model.show(solution.text)
         trace = _plain(solution.trace)
         model.clock.switch(None)
         phases, tokens = model.clock.seconds, model.account.generated_tokens

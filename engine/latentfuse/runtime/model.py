@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import Future
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import index
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -17,15 +17,17 @@ import torch
 from torch import Tensor
 
 from latentfuse.model.checkpoint import Checkpoint
-from latentfuse.question import Output
+from latentfuse.model.detokenizer import Detokenizer
+from latentfuse.question import Output, Question, random_key
+from latentfuse.runtime.answering import Reply
 from latentfuse.runtime.batch import Sampling
 from latentfuse.runtime.context import Context
 from latentfuse.runtime.drafts import Notes
-from latentfuse.runtime.driver import Wait
+from latentfuse.runtime.driver import Place, Wait
 from latentfuse.runtime.generation import Decoding, Feedback, Generate
 from latentfuse.runtime.gradient import DifferentiableScore, Gradient, Objective, backward_bytes
 from latentfuse.runtime.memory import require_memory
-from latentfuse.runtime.prompts import Prompt, PromptReader, require_int
+from latentfuse.runtime.prompts import Prompt, PromptReader, require_int, require_switches
 from latentfuse.runtime.requests import Prefill, Request, Score, Scores
 from latentfuse.runtime.scheduler import Scheduler
 from latentfuse.runtime.timeline import Clock
@@ -39,7 +41,7 @@ class Account:
 
     generated_tokens: int = 0
     contexts: WeakSet[Context] = field(default_factory=WeakSet)
-    streamed: str = ""
+    streamed: int = 0  # characters of the answer that have been shown
 
 
 class Model:
@@ -62,6 +64,21 @@ class Model:
         self._scheduler = scheduler
         self._reader = PromptReader(checkpoint, scheduler.cache, check_values)
         self._phase: str | None = None
+        self._reply: Reply | None = None
+
+    @property
+    def room(self) -> int:
+        """The most positions that a prompt and its answer can have together."""
+        return min(self.checkpoint.decoder.spec.context_length, self._scheduler.cache.size)
+
+    def answer_to(self, question: Question) -> None:
+        """From now on, generations are replies to this question in the chat template."""
+        self._reply = Reply(self.checkpoint, question)
+        self.stop_ids = self._reply.stop_ids
+
+    def opened_thought(self, prompt: Context) -> str:
+        """What a reply's text starts with: the marker of a thought that the template left open in `prompt`, or ""."""
+        return self._reply.opening(prompt) if self._reply else ""
 
     def named(self, phase: str) -> Model:
         """The same model, with its requests' time counted under `phase`."""
@@ -82,6 +99,7 @@ class Model:
 
     async def prefill(self, *parts: Prompt, hidden_states: bool = False) -> Context:
         """Compute a context now. Its `hidden_states` cover the positions after a leading Context."""
+        require_switches(hidden_states=hidden_states)
         known = _known(parts)
         # Hidden states come only from rows that this request computes, so none can be the preamble's.
         context = _nonempty(self._own(self._reader.context(parts), known) if hidden_states else self.context(*parts))
@@ -102,6 +120,7 @@ class Model:
 
         If the candidates require a gradient, autograd can differentiate every field of the scores.
         """
+        require_switches(logits=logits, hidden_states=hidden_states)
         candidates = self._reader.candidates(candidates)
         differentiable = candidates.requires_grad and torch.is_grad_enabled()
         context, rows, top_k = self._scoring(context, candidates, top_k, logits, differentiable)
@@ -134,7 +153,7 @@ class Model:
         temperature: float = 0.0,
         top_p: float = 1.0,
         top_k: int = 0,
-        key: int = 0,
+        key: int | None = None,
         stop_ids: Iterable[int] | int | None = None,
         hidden_states: int = 0,
         keep_context: bool = False,
@@ -144,27 +163,35 @@ class Model:
     ) -> Output:
         """Continue a prompt: greedily, or with draws that depend on `key` and the token's position alone.
 
-        `stop_ids` replaces the checkpoint's. `process(tokens so far, logits)` may edit each row of logits in place.
+        With no `key`, each call draws afresh, from the question's seed. `stop_ids` replaces the checkpoint's.
+        `process(tokens so far, logits)` is called once for each new token, and may edit its logits in place.
         `final` marks the generation that is the method's answer, so that it is streamed.
         """
         max_new_tokens = require_int("max_new_tokens", max_new_tokens, 1)
         hidden_states = max_new_tokens if hidden_states is True else require_int("hidden_states", hidden_states, 0)
         if not isinstance(feedback, Feedback | None):
             raise TypeError(f"feedback must be a Feedback(kind, steps), not {feedback!r}")
+        if key is None:
+            key = (
+                (self._reply.question.key if self._reply else random_key)("call", *await Place()) if temperature else 0
+            )
         sampling, stops = self._sampling(temperature, top_p, top_k, key), self._stops(stop_ids)
         prompt = _nonempty(self.context(*parts))
 
-        def stream(ids: list[int]) -> None:
-            self.show(self.chat.decode([token for token in ids if token not in stops]))
-
-        on_tokens = stream if final and self.on_text else None
-        decoding = Decoding(max_new_tokens, stops, sampling, hidden_states, keep_context, feedback, process, on_tokens)
+        reply = self._reply if self._reply and self._reply.runs_on and stop_ids is None else None
+        opening = self.opened_thought(prompt)
+        on_tokens = self._streamer(opening, reply is not None) if final and self.on_text else None
+        hooks = process, on_tokens, reply.has_ended if reply else None
+        decoding = Decoding(max_new_tokens, stops, sampling, hidden_states, keep_context, feedback, *hooks)
         self._reader.require_room(len(prompt), max_new_tokens + decoding.silent_steps, "max_new_tokens")
         output = await self._submit(Generate(prompt, decoding, self.checkpoint, self.notes))
         self.account.generated_tokens += len(output.token_ids)
+        output = reply.ended(output) if reply else output
         if keep_context:
             self._own(output.context, len(prompt) - 1)
-        return output
+        if final:
+            self.show(opening + output.text)
+        return replace(output, text=opening + output.text) if opening else output
 
     async def gather(self, awaitables: Iterable[Awaitable[Result]]) -> list[Result]:
         """Run them side by side, in the same steps. The first exception cancels the rest."""
@@ -174,17 +201,27 @@ class Model:
         """The result of work on another thread or process, while the engine serves other questions."""
         return await Wait(future)
 
-    def show(self, text: str, complete: bool = False) -> None:
-        """Stream what `text`, the answer so far, adds to what has been shown."""
-        text = text if complete else text.rstrip("\ufffd")  # half a character
-        if self.on_text and len(text) > len(self.account.streamed):
-            self.on_text(text[len(self.account.streamed) :])
-            self.account.streamed = text
+    def show(self, text: str, start: int = 0) -> None:
+        """Stream what has not been shown of `text`, which is the answer from its character `start` on."""
+        if self.on_text and (new := text[self.account.streamed - start :]):
+            self.account.streamed += len(new)
+            self.on_text(new)
 
     def free_contexts(self) -> None:
         """Drop the KV of the contexts that it made. They stay valid."""
         for context in self.account.contexts:
             context.cache.evict(context.residence)
+
+    def _streamer(self, opening: str, runs_on: bool) -> Callable[[list[int]], None]:
+        detokenizer, length = Detokenizer(self.chat.decode, runs_on), len(opening)
+        self.show(opening)
+
+        def stream(ids: list[int]) -> None:
+            nonlocal length
+            self.show(text := detokenizer.new_text(ids), length)
+            length += len(text)
+
+        return stream
 
     def _own(self, context: Context, known: int) -> Context:
         """Note its links from position `known` on as this question's."""

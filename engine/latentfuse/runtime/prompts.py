@@ -26,6 +26,13 @@ def require_int(name: str, value: Any, least: int, most: int | None = None) -> i
     return int(value)
 
 
+def require_switches(**switches: Any) -> None:
+    """A layer's number, or a list of them, would otherwise pass for True."""
+    for name, value in switches.items():
+        if not isinstance(value, bool | np.bool_):
+            raise TypeError(f"{name} must be True or False, not {reprlib.repr(value)}")
+
+
 def as_prompts(prompts: Any) -> Iterable[Prompt]:
     """Several prompts, from several or from one."""
     if isinstance(prompts, Tensor) or (isinstance(prompts, np.ndarray) and np.issubdtype(prompts.dtype, np.number)):

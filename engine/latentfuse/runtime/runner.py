@@ -1,8 +1,8 @@
 """Runs a batch through the decoder: short steps as captured graphs on static buffers, long ones eagerly."""
 
+import gc
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from latentfuse.model.decoder import Decoder
 from latentfuse.runtime.batch import Batch
+from latentfuse.runtime.pressure import is_out_of_memory
 from latentfuse.runtime.step import Mark, Step, to_device
 from latentfuse_kernels import Ops
 from latentfuse_kernels.arguments import Attention, Layout, Plan
@@ -23,9 +24,8 @@ class Runner:
     def __init__(self, decoder: Decoder, ops: Ops, kv_tokens: int, eager: bool) -> None:
         spec, embedding = decoder.spec, decoder.weights.embedding
         self.decoder, self.ops, self.device = decoder, ops, embedding.device
-        shape = (len(spec.layers), 2, spec.kv_heads, kv_tokens, spec.head_dim)
-        self.kv = ops.allocate(shape, embedding.dtype, self.device)
-        self._layer_kv = self.kv.unbind()
+        self._kv_tokens = kv_tokens
+        self._allocate_pool(kv_tokens)
         self.graph_rows = 0 if eager else ops.graph_rows
         # A captured step reads only these: its [6, rows] fields and then its plan, the slot table, and the vectors.
         self._words = torch.zeros(8 * self.graph_rows + 4 * ops.graph_partials, dtype=torch.int32, device=self.device)
@@ -33,18 +33,33 @@ class Runner:
         self._vectors = torch.zeros(max(self.graph_rows, 1), spec.hidden, dtype=torch.float32, device=self.device)
         self._graphs: dict[tuple[int, int], Graph] = {}  # in order of last use
 
-    @contextmanager
-    def without_pool(self) -> Iterator[None]:
-        shape, dtype = self.kv.shape, self.kv.dtype
+    @property
+    def has_pool(self) -> bool:
+        return self.kv.numel() > 0
+
+    def release_pool(self) -> None:
         self._graphs.clear()  # they hold the pool's address
-        del self.kv, self._layer_kv
+        self._allocate_pool(0)
         torch.cuda.empty_cache()
-        try:
-            yield
-        finally:
-            torch.cuda.empty_cache()
-            self.kv = self.ops.allocate(shape, dtype, self.device)
-            self._layer_kv = self.kv.unbind()
+
+    def restore_pool(self) -> int:
+        """Returns its slots, which are fewer than before if some of the memory has not come back."""
+        gc.collect()
+        torch.cuda.empty_cache()
+        slots = self._kv_tokens
+        while True:
+            try:
+                self._allocate_pool(slots)
+                return slots
+            except Exception as error:
+                if not is_out_of_memory(error) or (slots := slots * 3 // 4) < self._kv_tokens / 16:
+                    raise
+
+    def _allocate_pool(self, slots: int) -> None:
+        spec = self.decoder.spec
+        shape = (len(spec.layers), 2, spec.kv_heads, slots, spec.head_dim)
+        self.kv = self.ops.allocate(shape, self.decoder.weights.embedding.dtype, self.device)
+        self._layer_kv = self.kv.unbind()
 
     def run(self, batch: Batch, previous: Step | None = None) -> Step:
         """Launch a step. Nothing here waits for the device."""

@@ -3,11 +3,11 @@
 from collections import deque
 from typing import Any
 
-import torch
-
 from latentfuse.runtime.batch import Batch
 from latentfuse.runtime.cache import Cache
 from latentfuse.runtime.generation import Generate
+from latentfuse.runtime.modes import NO_GRAD
+from latentfuse.runtime.pressure import RowLimit, is_out_of_memory
 from latentfuse.runtime.requests import Request
 from latentfuse.runtime.runner import Runner
 from latentfuse.runtime.speculation import Speculator
@@ -28,36 +28,60 @@ class Scheduler:
         self.waiting: deque[Request[Any]] = deque()
         self.running: list[Request[Any]] = []
         self._unread: tuple[Step, list[Generate]] | None = None
-        self._crowded = False  # a request was preempted: admit no more until one finishes
+        # After a preemption no request joins those that run until one finishes. So the oldest, at worst alone in an
+        # empty pool, always finishes.
+        self._crowded = False
+        self._row_limit = RowLimit()
 
     @property
     def busy(self) -> bool:
         return bool(self.waiting or self.running or self._unread)
 
     def submit(self, request: Request[Any]) -> None:
+        if not self.busy:
+            self._row_limit.lift()
+            self._crowded = False
         self.waiting.append(request)
 
     def cancel(self, request: Request[Any]) -> None:
         request.on_done, request.done = None, True
         self._retire()
 
-    @torch.inference_mode(False)  # buffers that a step makes are written again by later ones
-    @torch.no_grad()
     def step(self) -> None:
+        batch = Batch(min(self.max_rows, self._row_limit.rows), MAX_OUTPUTS)
         try:
-            self._step()
+            try:
+                NO_GRAD.call(self._step, batch)
+                self._row_limit.passed()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                NO_GRAD.call(self._back_off, len(batch), error.with_traceback(None))  # which held its tensors
         except BaseException:
             self.drop_kv()
             raise
 
-    def _step(self) -> None:
+    def _back_off(self, rows: int, error: Exception) -> None:
+        """Go on with smaller steps. If the step had one row, its request fails."""
+        oldest = next(iter([*self.running, *self.waiting]), None)
+        self._read()
+        self.drop_kv()
+        if rows > 1:
+            self._row_limit.failed(rows)
+        elif oldest:
+            self._row_limit.lift()
+            oldest.finish(MemoryError(f"out of memory even in a step of one row ({error}); lower kv_tokens"))
+            self._retire()
+
+    def _step(self, batch: Batch) -> None:
+        if not self.runner.has_pool:
+            self.cache.resize(self.runner.restore_pool())
         self._admit()
         speculator = self.speculator
-        drafting = speculator is not None and speculator.awake(self.running)
+        drafting = speculator is not None and speculator.awake(self.running, bool(self.waiting))
         if speculator and drafting:
             self._read()
             speculator.draft(self.running)
-        batch = Batch(self.max_rows, MAX_OUTPUTS)
         members = self._schedule(batch)
 
         step = None
@@ -94,8 +118,12 @@ class Scheduler:
                     continue
                 if not request.admit(headroom=0):
                     self.cache.evict_all()  # its own ancestors can hold more rows than it uses
-                    assert request.admit(headroom=0), "requests are checked against the pool's size when made"
-                self._crowded = False
+                    if not request.admit(headroom=0):  # it was checked against a larger pool
+                        request.finish(
+                            MemoryError(f"the KV pool shrank to {self.cache.size:,} slots, too few for this")
+                        )
+                        self._retire()
+                        continue
             self.running.append(self.waiting.popleft())
             rows += request.rows_wanted()
             headroom += request.growth()

@@ -12,6 +12,7 @@ from latentfuse.runtime.generation import Generate
 from latentfuse.runtime.requests import Request
 from latentfuse.runtime.step import Picks, Step
 from latentfuse.runtime.tree import Tree
+from latentfuse_kernels import Ops
 
 MAX_DRAFT = 15  # a sequence's, so that 16 rows are verified
 MAX_ROWS = 256  # past this, a row costs its arithmetic on every device
@@ -59,12 +60,32 @@ class StepCosts:
         return seconds[above - 1] + share * (seconds[above] - seconds[above - 1])
 
 
+class ModelledCosts:
+    """A step's cost in plain steps, with no clock. The figures are an H100's, for Qwen3-8B's shape."""
+
+    drafting = 0.18  # the host's work, during which the device idles
+
+    def __init__(self, bucket: Callable[[int], int]) -> None:
+        self._bucket = bucket
+
+    def record(self, rows: int, seconds: float) -> None:
+        pass
+
+    def __call__(self, rows: int) -> float:
+        return 1 + self._bucket(rows) / 300
+
+
 class Speculator:
+    """Where a row's rounding depends on the size of its step, drafts must not make results depend on timing. So they
+    then stay within the sizes that round alike, do not hasten a waiting request's turn, and are not sized by a clock.
+    """
+
     alternatives = 4  # of each verified row's predictions, kept as drafts for later
 
-    def __init__(self, bucket: Callable[[int], int], digits: frozenset[int] = frozenset()) -> None:
-        self._digits = digits
-        self.costs: Any = StepCosts(bucket)
+    def __init__(self, ops: Ops, digits: frozenset[int] = frozenset()) -> None:
+        self._digits, self._invariant = digits, ops.invariant_rows is None
+        self._max_rows = ops.invariant_rows or MAX_ROWS
+        self.costs: Any = (StepCosts if self._invariant else ModelledCosts)(lambda rows: ops.bucket(rows, rows)[0])
         self._unfiled: list[tuple[Picks, Reader, History, int, Tree]] = []
         self.restart()
 
@@ -76,15 +97,15 @@ class Speculator:
         self._drafted_step: Step | None = None
         self._spent = 0.0  # host seconds not yet paid for
 
-    def awake(self, running: list[Request[Any]]) -> bool:
+    def awake(self, running: list[Request[Any]], others_wait: bool) -> bool:
         """Whether a draft might pay. If not, a GPU's step need not wait for the tokens of the one before."""
-        if self._credit < 0 or not self.costs or len(running) > MAX_ROWS // 2:
+        if self._credit < 0 or not self.costs or len(running) > MAX_ROWS // 2 or (others_wait and not self._invariant):
             return False
         generations = sum(isinstance(request, Generate) for request in running)
         self._plain = sum(request.rows_wanted() for request in running)
-        if not generations or self._plain > MAX_ROWS // 2:
+        self._most = min(self._max_rows - self._plain, MAX_DRAFT * generations)
+        if self._most < 1 or self._plain > MAX_ROWS // 2:
             return False
-        self._most = min(MAX_ROWS - self._plain, MAX_DRAFT * generations)
         plain_cost = self.costs(self._plain)
         extras = {min(self._most, 2**power) for power in range(max(self._plain.bit_length() - 2, 0), 9)}
         row_cost = min((self.costs(self._plain + extra) - plain_cost) / extra for extra in extras)
@@ -148,7 +169,8 @@ class Speculator:
             0.97 * self._accepted + accepted + 0.01,
             0.97 * self._expected + expected + 0.01,
         )
-        cost = (self.costs(step.rows) + self._spent) / self.costs(plain)
+        spent = self._spent if self._invariant else ModelledCosts.drafting
+        cost = (self.costs(step.rows) + spent) / self.costs(plain)
         # One stall, such as a garbage collection, must not end drafting for good.
         self._credit = min(max(self._credit + ALLOWANCE + 1 + accepted / plain - cost, -MAX_DEBT), MAX_CREDIT)
         self._spent = 0.0

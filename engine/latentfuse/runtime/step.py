@@ -76,17 +76,25 @@ class Step:
         # Not `top`, whose result may be from before a request edited its logits.
         logprobs, ids = self._ops.top_k(self.logits, min(alternatives, self.logits.shape[1]))
         self.tokens = ids[:, 0]
-        if draws:
-            keys = to_device(np.array([[row, how.key] for row, how, _ in draws], np.int64).T.copy(), device)
-            ints = to_device(np.array([[at, how.top_k] for _, how, at in draws], np.int32).T.copy(), device)
-            reals = to_device(np.array([[h.temperature, h.top_p] for _, h, _ in draws], np.float32).T.copy(), device)
-            settings = Draws(keys[1], ints[0], reals[0], ints[1], reals[1])
-            if len(draws) == len(self.logits):
-                self.tokens = self._ops.sample(self.logits, settings)
-            else:
-                self.tokens = self.tokens.index_copy(0, keys[0], self._ops.sample(self.logits[keys[0]], settings))
+        if len(draws) == len(self.logits):
+            self.tokens = self._sample(self.logits, draws)
+        elif draws:
+            rows = to_device(np.array([row for row, _, _ in draws], np.int64), device)
+            self.tokens = self.tokens.index_copy(0, rows, self._sample(self.logits[rows], draws))
         self._copies = [t.to("cpu", non_blocking=device.type == "cuda") for t in (self.tokens, ids, logprobs)]
         self.ended = Mark(device)
+
+    def peek(self, output: int, sampling: Sampling, counter: int) -> int:
+        """The token that `pick` will choose for one output. Waits for the device."""
+        row = self.logits[output : output + 1]
+        return int(self._sample(row, [(0, sampling, counter)]) if sampling.temperature else self._ops.top_k(row, 1)[1])
+
+    def _sample(self, logits: Tensor, draws: list[tuple[int, Sampling, int]]) -> Tensor:
+        keys = to_device(np.array([how.key for _, how, _ in draws], np.int64), logits.device)
+        ints = to_device(np.array([[at, how.top_k] for _, how, at in draws], np.int32).T.copy(), logits.device)
+        reals = np.array([[how.temperature, how.top_p] for _, how, _ in draws], np.float32).T.copy()
+        temperature, top_p = to_device(reals, logits.device)
+        return self._ops.sample(logits, Draws(keys, ints[0], temperature, ints[1], top_p))
 
     @cached_property
     def picks(self) -> Picks:

@@ -16,7 +16,7 @@ def warm_up(scheduler: Scheduler) -> dict[str, float]:
     """Returns the seconds spent compiling, and capturing."""
     began = time.perf_counter()
     with scheduler.runner.ops.compiling() as compilations:
-        if (slot := scheduler.cache.take(1)) is not None:
+        if scheduler.runner.has_pool and (slot := scheduler.cache.take(1)) is not None:
             try:
                 _run_everything(scheduler.runner, slot)
             finally:

@@ -41,6 +41,7 @@ class GpuOps(Ops):
     def __init__(self, device: torch.device, batch_invariant: bool = False, target: Target | None = None) -> None:
         self.device, self.batch_invariant = device, batch_invariant
         self.target = target or Target.of(device)
+        self.invariant_rows = None if batch_invariant else CUBLAS_ROWS
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._stream: Any = None
         self._logits: Any = None  # shared by all graphs, each of which would keep its own

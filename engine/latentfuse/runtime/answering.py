@@ -1,0 +1,55 @@
+"""What makes a generation a reply in a chat: the thought that its template opened, and where a base model's ends."""
+
+from dataclasses import replace
+
+from latentfuse.model.checkpoint import Checkpoint
+from latentfuse.question import Output, Question
+from latentfuse.replies import after_thought, invented_turn
+from latentfuse.runtime.context import Context
+
+HEADING_TOKENS = 24  # a heading such as "### Question 12:" takes fewer
+
+
+class Reply:
+    """The rules for one question's replies."""
+
+    def __init__(self, checkpoint: Checkpoint, question: Question) -> None:
+        self._chat, self.question = checkpoint.chat, question
+        turn_end = self._chat.turn_end
+        # A model that was tuned to chat stops at the token with which its template ends a turn.
+        self.runs_on = self._chat.tokenizer is not None and turn_end not in checkpoint.stop_ids
+        self.stop_ids = checkpoint.stop_ids | ({turn_end} if turn_end is not None else set())
+        self._opened = self._chat.opened_thought(question.thinking)
+
+    def opening(self, prompt: Context) -> str:
+        """The marker of a thought that is open at the end of `prompt`. The reply's text starts with it, so that
+        whoever reads that text can tell an unfinished thought from an answer."""
+        is_open = self._opened and after_thought(self._chat.decode(prompt.token_ids())) is None
+        return self._opened if is_open else ""
+
+    def has_ended(self, ids: list[int]) -> bool:
+        """Whether the last token completes the heading of an invented turn."""
+        return self._chat.has_colon(ids[-1]) and self._end(ids) is not None
+
+    def ended(self, output: Output) -> Output:
+        """With an invented turn replaced by a stop token, as if the model had stopped by itself."""
+        ids = output.token_ids
+        if ids[-1] in self.stop_ids or (end := self._end(ids)) is None:
+            return output
+        kept = len(ids)
+        while len(self._chat.decode(ids[: kept - 1])) >= end and kept > 1:
+            kept -= 1
+        stop = sorted(self.stop_ids)[:1]
+        states = None if output.hidden_states is None else output.hidden_states[: kept + len(stop)]
+        context = output.context
+        if context is not None:
+            context = Context(context.cache, stop, context, len(context) - len(ids) + kept)
+        text = self._chat.decode(ids[:kept])
+        return replace(
+            output, token_ids=ids[:kept] + stop, text=text, finish_reason="stop", hidden_states=states, context=context
+        )
+
+    def _end(self, ids: list[int]) -> int | None:
+        if invented_turn("\\boxed" + self._chat.decode(ids[-HEADING_TOKENS:])) is None:  # spares decoding them all
+            return None
+        return invented_turn(self._chat.decode(ids), self.question.statement)

@@ -1,14 +1,19 @@
 """The manual's examples run, on a tiny model, and its links lead somewhere."""
 
+import json
 import re
 import shlex
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
+import torch
+from methods.test_ltpo import Naive
+from transformers import AutoModelForCausalLM
 
-from latentfuse import cli
+from latentfuse import Question, cli
 from latentfuse.evaluation.sources import BENCHMARKS, BUNDLED
 from latentfuse.evaluation.tables import SUFFIXES
 
@@ -41,12 +46,63 @@ def folder(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def check_readme(left, reference):
+    naive = Naive(Question("What is 17 times 23?"))
+    assert left.solution.trace["start_reward"] == pytest.approx(naive.reward(naive.start), abs=1e-4)
+    assert len(left.solution.trace["rewards"]) == 10
+
+
+def check_api(left, reference):
+    prompt = tiny.embed(reference, tiny.tokenizer().encode("The capital of France is"))
+    assert left.output.token_ids == tiny.greedy(reference, torch.cat([prompt, left.best.cpu()]), 8)
+
+
+def check_accelerate(left, reference):
+    assert torch.equal(left.best, left.candidates[torch.stack(left.rewards).argmax()])
+    assert left.output.token_ids == tiny.greedy(reference, torch.cat([left.prompt, left.best]), 8)
+
+
+def check_writing_methods(left, reference):
+    inputs = tiny.embed(reference, left.engine.chat.ask(Question("What is 12 times 7?")))
+    for _ in range(4):
+        inputs = torch.cat([inputs, tiny.forward(reference, inputs)[1][-1:]])
+    assert left.solution.token_ids == tiny.greedy(reference, inputs, 8)
+    latents = left.latents.detach().cpu().requires_grad_()
+    inputs = torch.cat([tiny.embed(reference, left.context.token_ids()), latents[0]])
+    tiny.forward(reference, inputs)[0][-1].log_softmax(0).max().backward()
+    assert tiny.error(left.gradients, latents.grad) < 1e-4
+
+
+def check_files(left, reference):
+    assert [(it.text, it.gold) for it in left.questions] == [("What is 2 + 2?", "4")]
+
+
+def check_latentevolve(left, reference):
+    assert json.loads(Path("my-memory/memory.json").read_text())["done"] == left.learning.done == 2
+
+
+def check_profiling(left, reference):
+    assert {"score", "generate"} <= {it["name"] for it in json.loads(Path("timeline.json").read_text())["traceEvents"]}
+
+
+# What each page's examples must leave behind.
+RESULTS = {
+    "README.md": check_readme,
+    "api.md": check_api,
+    "accelerate.md": check_accelerate,
+    "writing-methods.md": check_writing_methods,
+    "latentevolve.md": check_latentevolve,
+    "profiling.md": check_profiling,
+    "files.md": check_files,
+}
+
+
 @pages(lambda page: blocks(page, "python"))
 def test_python_blocks_run_in_order(page, folder, tiny_checkpoint):
     names = {"__name__": __name__, "model": tiny.model()}
     for block in blocks(page, "python"):
         exec(re.sub(r"HuggingFaceTB/SmolLM2-[\w.]+-Instruct", tiny_checkpoint, block), names)
-    assert len(names) > 3
+    RESULTS[page.name](SimpleNamespace(**names), AutoModelForCausalLM.from_pretrained(tiny_checkpoint))
 
 
 @pytest.mark.weights
@@ -70,8 +126,7 @@ def test_commands_run_in_order(page, folder, tiny_checkpoint, capsys):
             assert dataset in BENCHMARKS or dataset.endswith(SUFFIXES)
             words += ["--limit", "1"] + ([] if Path(dataset).exists() else ["--dataset", "many.jsonl"])
             words += ["--dry-run"] if given.keys() & {"workers", "ray_address"} else []
-        if all(Path(it).exists() for it in given.get("folders", [given.get("folder", ".")])):
-            assert cli.main([name, *words]) == 0, (words, capsys.readouterr().err)
+        assert cli.main([name, *words]) == 0, (words, capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -177,7 +177,7 @@ def test_bad_settings_are_named(bad):
         LTPO(**bad)
 
 
-@pytest.mark.parametrize("method", [LTPO(), LTPOGroup(steps=3), LTPOGradient(steps=3), LTPO(lr=1e-12)])
+@pytest.mark.parametrize("method", [LTPO(), LTPOGroup(steps=3, keep="last"), LTPOGradient(steps=3), LTPO(lr=1e-12)])
 def test_the_trace_has_the_start_s_and_the_kept_latents_rewards_without_noise(method, answered):
     naive, [solution] = Naive(), tiny.engine().solve([QUESTION], method)
     start, kept = solution.trace["start_reward"], solution.trace["kept_reward"]

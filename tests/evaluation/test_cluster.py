@@ -111,11 +111,10 @@ def test_questions_that_kill_their_workers_fail_alone(run, unbroken, seats, word
     assert run.untimed() == unbroken[2:6] + unbroken[7:]
 
 
-def test_a_method_that_kills_every_worker_stops_the_run(run, seats, capsys, monkeypatch):
-    monkeypatch.setattr(cluster, "MOST_KILLERS", 3)
-    seats.deadly = answering(*range(8))
+def test_a_run_gets_past_any_number_of_questions_that_kill(run, unbroken, seats):
+    seats.deadly = answering(*range(7))
     assert run("--workers", 2) == 1
-    assert "3 questions in a row killed their workers (shot)" in capsys.readouterr().err
+    assert (sorted(errors(run, "Unlucky")), run.untimed()) == (list(range(7)), unbroken[7:])
 
 
 def test_a_commit_that_kills_its_worker_is_tried_twice(run, seats, capsys):

@@ -23,7 +23,6 @@ from latentfuse.runtime.allowance import cores
 
 logger = logging.getLogger("latentfuse")
 
-MOST_KILLERS = 8  # questions in a row that kill their workers, after which the fault is taken to be the method's
 _IN_FLIGHT = {"cuda": 256, "cpu": 32}  # an engine's default concurrency; too low a figure would cost only restarts
 
 
@@ -93,7 +92,7 @@ class Cluster:
         Any question that it had in flight may have killed it. These suspects are each answered alone, and one whose
         worker is lost again fails.
         """
-        waiting, suspects, killers = dict(wave), set[int](), 0
+        waiting, suspects = dict(wave), set[int]()
         while waiting:
             self._replace_lost()
             alone, seats = sorted(suspects & waiting.keys()), len(self._seats)
@@ -101,7 +100,6 @@ class Cluster:
             calls = (("solve", [(index, waiting[index]) for index in hand]) for hand in hands if hand)
             for seat, (_, hand), reply in self._deal(self._seats, calls):
                 if reply.kind == "answer":
-                    killers = 0
                     del waiting[reply.value[0]]
                     yield reply.value
                     continue
@@ -112,8 +110,6 @@ class Cluster:
                     del waiting[held[0]]
                     error = f"ChildProcessError: two workers in turn died while answering it ({reply.value})"
                     yield held[0], {"error": error, "traceback": ""}
-                    if (killers := killers + 1) >= MOST_KILLERS and waiting:
-                        raise ChildProcessError(f"{killers} questions in a row killed their workers ({reply.value})")
 
     def _deal(self, seats: list[int], calls: Iterable[Call]) -> Iterator[tuple[int, Call, Reply]]:
         """Gives each call to the next seat that is free, and yields the replies. It ends early if all are lost."""

@@ -115,9 +115,10 @@ def _visible_gpus() -> list[str]:
 @contextmanager
 def _inherited(variables: dict[str, str]) -> Iterator[None]:
     """A process that starts in here has these variables from its first import on, and Ctrl-C held back."""
-    resource_tracker.ensure_running()  # starting it would let Ctrl-C through again
+    variables = variables | {"PYTHONSAFEPATH": "1"}  # or a signal.py in the working directory would shadow Python's
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
+    resource_tracker.ensure_running()  # starting it would let Ctrl-C through again
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         yield
@@ -137,6 +138,7 @@ def _serve(calls: Connection, replies: Connection) -> None:
     signal.signal(signal.SIGINT, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     multiprocessing.set_start_method(None, force=True)  # a user's code gets the default, as it does with one worker
+    del os.environ["PYTHONSAFEPATH"]
     host = Host()
     with suppress(EOFError, BrokenPipeError):
         while parent and parent.is_alive():

@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from latentfuse.evaluation.layouts import Problem, problems_in, question_columns
+from latentfuse.evaluation.columns import question_columns
+from latentfuse.evaluation.layouts import Problem, problems_in
 from latentfuse.evaluation.settings import DataSettings, InputError
 from latentfuse.evaluation.tables import SUFFIXES, Table, from_records, read_table, require_small
 from latentfuse.methods.settings import suggestion
@@ -30,6 +33,8 @@ _SPELLINGS = {name.replace("-", ""): name for name in BENCHMARKS} | {
     "aime25": "aime2025",
     "gpqa": "gpqa-diamond",
 }
+# GPQA is a CSV file, and pandas would read its options `None` and `NA` as missing, and `1.50` as 1.5.
+_GPQA_ANSWERS = ("Correct Answer", "Incorrect Answer 1", "Incorrect Answer 2", "Incorrect Answer 3")
 
 
 def load_questions(dataset: str | os.PathLike[str] | None = None, **options: Any) -> list[Problem]:
@@ -76,8 +81,13 @@ def _download(name: str) -> Table:
     import datasets
 
     hub_id, configuration, split = BENCHMARKS[name]
+    load = partial(datasets.load_dataset, hub_id, configuration, split=split)
     try:
-        return from_records(name, datasets.load_dataset(hub_id, configuration, split=split).to_list())
+        if name == "gpqa-diamond":
+            with suppress(ValueError):  # a copy in another format takes no CSV options
+                as_text = load(keep_default_na=False, converters=dict.fromkeys(_GPQA_ANSWERS, str))
+                return from_records(name, as_text.to_list())
+        return from_records(name, load().to_list())
     except Exception as error:  # the hub client's errors have no common base
         raise InputError(
             f"cannot load {name} from the hub ({hub_id}): {error}. "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import json
+import logging
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -16,6 +17,8 @@ from typing import Any
 
 from latentfuse.evaluation.settings import InputError
 
+logger = logging.getLogger("latentfuse")
+
 SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet")
 MOST_BYTES, MOST_ROWS = 512 << 20, 1_000_000  # in a file, or in a folder's files together
 TWICE = object()  # the cell of a column whose name occurs twice, which is a fault only if that column is read
@@ -23,6 +26,12 @@ _SPACE = re.compile(r"\s*")
 _HEAD = 30  # rows among which a header is looked for
 
 Row = tuple[str, dict[str, Any]]  # a place such as "line 3", and the cells by column_name
+
+
+class Numeral(str):
+    """A JSON number with a fraction or an exponent, as it was spelled."""
+
+    __slots__ = ()
 
 
 @dataclass(frozen=True)
@@ -95,7 +104,7 @@ def _parquet_records(path: Path) -> Iterator[dict[str, Any]]:
 
 def _json_rows(path: Path, text: str, question_columns: Collection[str]) -> Iterator[Row]:
     """Any run of JSON values: JSON Lines, one array, or an object around one array."""
-    decoder = json.JSONDecoder(object_pairs_hook=cells, parse_float=str, strict=False)
+    decoder = json.JSONDecoder(object_pairs_hook=cells, parse_float=Numeral, strict=False)
     line, counted, end = 1, 0, 0
     while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, start), start
@@ -104,11 +113,12 @@ def _json_rows(path: Path, text: str, question_columns: Collection[str]) -> Iter
         except json.JSONDecodeError as error:
             begun = f" in the value that starts on line {line}" if 1 < line < error.lineno else ""
             found = text[error.pos : error.pos + 20].partition("\n")[0]
-            raise InputError(f"{path}, line {error.lineno}: not JSON{begun}: {error.msg} at {found!r}") from None
+            hint = r"; JSON needs each backslash twice, as in \\sqrt" if "escape" in error.msg else ""
+            raise InputError(f"{path}, line {error.lineno}: not JSON{begun}: {error.msg} at {found!r}{hint}") from None
         except RecursionError:
             raise InputError(f"{path}, line {line}: too deeply nested to be a question") from None
-        if isinstance(value, dict) and not any(name in value for name in question_columns):
-            lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+        if isinstance(value, dict) and not _is_question(value, question_columns):
+            lists = [item for item in value.values() if _is_records(item)]
             value = lists[0] if len(lists) == 1 else value
         items = enumerate(value, 1) if isinstance(value, list) else [(0, value)]
         for number, item in items:
@@ -116,6 +126,16 @@ def _json_rows(path: Path, text: str, question_columns: Collection[str]) -> Iter
             if not isinstance(item, dict):
                 raise InputError(f'{path}, {place}: {item!r:.40} is not an object such as {{"question": "..."}}')
             yield place, item
+
+
+def _is_records(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _is_question(value: dict[str, Any], question_columns: Collection[str]) -> bool:
+    """Whether an object is one row. The list in `{"questions": [{...}]}` holds rows, and a chat's holds turns."""
+    found = [value[name] for name in question_columns if name in value]
+    return any(not _is_records(it) or it[0].keys().isdisjoint(question_columns) for it in found)
 
 
 def _split(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -183,5 +203,22 @@ def _delimited_rows(path: Path, text: str, delimiter: str, skipped: int, names: 
                 f"{path}, line {line}: {len(row)} cells for the {width} columns {', '.join(names)}; "
                 f"give each row a cell for every column, and put quotes around a cell that holds {delimiter!r}"
             )
+        if "\n" in (joined := delimiter.join(row)):
+            _check_quotes(f"{path}, line {line}", joined, delimiter, range(width, len(names) + 1))
         if column_name(row[0]) != names[0] or list(map(column_name, row)) != names:  # joined files repeat the header
             yield f"line {line}", cells(zip(names, row, strict=False))
+
+
+def _check_quotes(place: str, row: str, delimiter: str, widths: range) -> None:
+    """A stray quote that a later one closes, such as an inch mark, makes one row of several. Each line then fits."""
+    lines = [line.split(delimiter) for line in row.split("\n") if line.strip()]
+    if len(lines) < 2 or not all(len(line) in widths and line[0].strip() for line in lines):
+        return
+    message = (
+        f"{place}: a cell opens a quote that closes {len(lines) - 1:,} line(s) later, but each of these lines looks "
+        'like a row; if so, put the cell in quotes and write its own " as ""'
+    )
+    if delimiter == "\t":
+        raise InputError(f"{message}; if not, save the file as CSV or JSON Lines")
+    if not any(cell.startswith(" ") for line in lines for cell in line[1:]):  # prose has a space after a comma
+        logger.warning("%s", message)

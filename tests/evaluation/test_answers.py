@@ -15,7 +15,7 @@ OPTIONS = ("B cells", "T cells", "12", "platelets")
         (r"So \boxed{\{1, 2\}}, inside \boxed{} as asked.", r"\{1, 2\}"),
         (r"$x = \boxed{1}$ or $x = \boxed{-2}$", "1, -2"),
         (r"\boxed{\boxed{5}}", "5"),
-        (r"It is \boxed{8}, or \boxed{9", "8"),
+        (r"It is \boxed{8}. No, \boxed{9", "9"),
         ("The answer is 18 dollars for 9 eggs.\nCheck: 9 * 2.", "18"),
         ("The answer is 3 + 4 = 7 apples.", "7"),
         ("**Answer:** $\\sqrt{2}$, by rule 3.", r"\sqrt{2}"),

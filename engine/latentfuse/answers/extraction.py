@@ -4,41 +4,39 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from string import ascii_uppercase
 
-from latentfuse.answers.numerals import COMMAND, CURRENCY, DIGITS, POWER, SCALES, number, tidy, unstyled, wording
+from latentfuse.answers.boxes import CORRECTION, Box, boxed, final_parts, find_boxes
+from latentfuse.answers.numerals import tidy
+from latentfuse.answers.options import chosen
+from latentfuse.answers.phrases import counted, in_figures, without_notes
+from latentfuse.answers.shapes import brackets, items, verdict
+from latentfuse.answers.statements import closing_value, formula_in, rejoined, stated, statements
 
-_BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*\{)|\\.|[{}]")
-_BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[()]|\\quad|\\text|[{}]|and|or|[a-z] ?=){0,24}")
-_MARKER = re.compile(
-    r"\b(?:answer(?: to th(?:e|is) (?:question|problem))?|(?:correct|right|best) (?:option|choice))[*\" ]{0,3}"
-    r"(?:(?:is|would be)\b:?|:)|<answer>|^#### (?=[-$]*\d\S*$)",
-    re.IGNORECASE | re.MULTILINE,
+__all__ = ["boxed", "final_answer", "reply"]
+
+_INTERJECTION = r"\b(?:wait|no|actually|oops|sorry|hmm+|correction|on second thoughts?)[\s,.:!*\u2014-]{1,6}"
+_IS_WRONG = (
+    r"(?:I think )?(?:that|this|)(?: answer)? ?(?:['\u2019]s|is|was)"
+    r"(?: wrong| incorrect| a mistake|(?: not|n't) (?:right|correct))(?! (?!because|since|as\b)\w)\b"
 )
-# A closing dollar sign follows no space and precedes no digit: "$5 and $10" is money.
-_DOLLARS = r"(?<!\\)\$(?! )([^$\n]{1,400})(?<![ \\])\$(?!\d)"
-_MATH = r"\$\$([^$]{1,400})\$\$|\\\[((?s:.){1,400}?)\\\]|\\\((.{1,400}?)\\\)|" + _DOLLARS
-_ROOT = r"\\sqrt\{\d+\}"
-_DECIMAL = rf"(?<![\w.^])(?<!\^[-{{])(?<!\^\{{-)(?<!\d:)(?:{DIGITS})"  # not the 2 of s^{-2}, nor the 00 of 5:00
-_FACTOR = rf" ?(?:{_ROOT}|π|\\pi\b)"
-_SIZE = rf"\\d?frac\{{\d+\}}\{{\d+\}}|(?:{_DECIMAL}(?:{POWER}|\^\d+|\^\{{-?\d+\}}|{_FACTOR})?|{_ROOT})(?:/\d+)?"
-_NUMERAL = rf"(?:(?<![\w)])-)?(?:{CURRENCY})?(?:{_SIZE})(?: ?\\?%| (?:{'|'.join(SCALES)}))?"
-_VALUE = re.compile(rf"(?=[-.\d\\]|{CURRENCY})(?:{_MATH}|({_NUMERAL}))")  # the lookahead skips words quickly
-_BOLD = re.compile(rf"\*\*({_NUMERAL})(?: [^\W\d]+){{0,3}}\.?\*\*")
-_CLAIM = re.compile(r"^|\n|[.!?:]\**\s|(?P<result>=|\bequals\b)")  # where one starts
-_WORKING = re.compile(r"1[.)] +[*A-Z].*\n\s*2[.)] |[$\d][^\n=]*=.*\n")
-_COMMAND = re.compile(rf"{COMMAND}|sqrt|sin|cos|tan|log")
-_PROSE = re.compile(r"[^\W\d]{3}|\b(?:an|as|at|be|by|he|if|in|is|it|no|of|on|so|to|we)\b", re.IGNORECASE)
-# "A magnet" and "I think" are no options; "A because" is.
-_LETTER = re.compile(
-    r"[\s*$({\[\\\"]*(?:(?i:option|choice|letter|answer:)\s+[*(]*)?"
-    r"(?:([a-z])(?=[*$)}\]\\.\s]*$|\))|(?![AI] (?!is|because|since|as )[a-z])([A-Z])(?![\w'-]))"
+# "This is incorrect" may be said of another option, so it must follow the box itself or an interjection.
+_WITHDRAWAL = re.compile(
+    rf"(?:\A\W{{0,12}}(?:but )?|{_INTERJECTION}){_IS_WRONG}|\bscratch that\b"
+    rf"|(?:[.!\n]\s?|{_INTERJECTION})I (?:made an? (?:mistake|error)|was wrong|miscalculated)\b"
+    rf"|{_INTERJECTION}(?=the (?:\w+ )?answer (?:is|should be) (?:[-\d$\\(*]|(?:[b-z]|(?-i:A)|yes|no)\b))",
+    re.IGNORECASE,
 )
-_SECOND_LETTER = re.compile(r"[)*\s]*(?:,|/|or|and)[(*\s]*[A-Z](?![\w']| (?!and |or )[a-z])")
-_MENTION = re.compile(r"(?<!\w)\(([A-Z])\)|\*\*([A-Z])(?:\*\*|[.):])|\b(?i:option|choice) ([A-Z])\b|\bis:? ([A-Z])[.)]")
-_APPROVED = re.compile(r"\b([A-Z])[)*]* is (?:the )?(?:correct|right|best)\b")
-_REJECTION = re.compile(r"\b(?:not|cannot|incorrect|wrong)\b|n't")
-_LISTED = re.compile(r"^([A-Z])(?:[.):]|$)", re.MULTILINE)
+_CLOSED_QUESTION = re.compile(
+    r"(?:^|[.?!,:\n] ?)(?:is|are|was|were|do|does|did|can|could|will|would|has|have|should) (?!you )"
+    r"[^.?\n]{1,300}\?\s*\Z|\b(?:yes or no|true or false)\b",
+    re.IGNORECASE,
+)
+# What leads up to a yes or no in the last sentence, as in "So, yes" and "the claim is true".
+_CLOSING_VERDICT = re.compile(
+    r"^(?!.*\b(?:if|whether|or)\b).*?(?:\b(?:so|therefore|thus|hence|actually)\b,?|\bis\b(?=\W*\w+\W*$))"
+    r":? (?=\W{0,3}(?:yes|no|true|false)\b)",
+    re.IGNORECASE,
+)
 
 
 def reply(response: str) -> str | None:
@@ -48,148 +46,64 @@ def reply(response: str) -> str | None:
 
 
 def final_answer(
-    response: str, choices: Sequence[str] = (), *, cut_off: bool = False, question: str = ""
+    response: str, choices: Sequence[str] = (), *, cut_off: bool = False, question: str = "", like: str | None = None
 ) -> str | None:
     """The last box, else the last stated answer, else the closing value; with `choices`, an option's letter.
 
-    The closing value of a response that was `cut_off` is a step on the way, so it does not count.
+    The closing value of a response that was `cut_off` is a step on the way, so it does not count. `like` is an answer
+    of the expected shape. It says only whether to look for a yes or no, and for how many parts.
     """
-    text = reply(response)
-    if not text:
+
+    def read(text: str, boxes: list[Box]) -> str | None:
+        if boxes and (withdrawal := _WITHDRAWAL.search(after := text[boxes[-1].end :])):
+            text, boxes = after[withdrawal.end() :], []
+        if choices:
+            return chosen(text, boxes, choices, cut_off)
+        if boxes:
+            parts = final_parts(text, boxes, _parts_in(like) if like and len(boxes) > 1 else None)
+            return ", ".join(counted(part, question) for part in parts)
+        closed = bool(verdict(like)) if like else bool(_CLOSED_QUESTION.search(question[-400:])) or None
+        answer = _unboxed(rejoined(tidy(text)), cut_off, question, closed)
+        return answer and counted(answer, question)
+
+    if not (text := reply(response)):
         return None
-    if choices:
-        return _chosen(text, choices, cut_off)
-    if box := boxed(text):
-        return box
-    text = tidy(text)
-    for sentence, closing in _statements(text):
-        if answer := _stated(sentence, closing and not cut_off, question):
+    boxes, unclosed = find_boxes(text)
+    if unclosed is None:
+        return read(text, boxes)
+    # An unclosed box replaces the answer before it, unless it was on its way to repeating that answer.
+    begun = _skeleton(unclosed.content.strip().partition("\n")[0])
+    doubted = not begun and boxes and CORRECTION.search(text[boxes[-1].end : unclosed.start][-80:])
+    if not doubted and (earlier := read(text[: unclosed.start], boxes)):
+        forms = [earlier, *earlier.split(", "), *(box.content for box in boxes[-1:])]
+        if any(_skeleton(form).startswith(begun) for form in forms):
+            return earlier
+    return read(unclosed.content.strip(), [])
+
+
+def _skeleton(text: str) -> str:
+    """What is left of an answer, or of its start, without markup."""
+    return re.sub(r"\\(?:text\w*|math\w*|left|right|[dt](?=frac)|[a-z]*$)|[\\\s{}()$*\]]", "", text).removesuffix(".")
+
+
+def _parts_in(like: str) -> int:
+    return 1 if verdict(like) else len(items(in_figures(without_notes(like)) or like))
+
+
+def _unboxed(text: str, cut_off: bool, question: str, closed: bool | None) -> str | None:
+    """`closed` says whether a yes or no is expected, if that is known. It then outranks the numbers in its reasons."""
+    for sentence, closing in statements(text):
+        if closed is not False and (said := verdict(sentence)):
+            return said
+        if answer := stated(sentence, closing and not cut_off, question):
             return answer
     if cut_off:
         return None
+    if brackets(text):
+        return text
+    last = re.split(r"\n|\.\s", text[-400:])[-1]
+    said = verdict(_CLOSING_VERDICT.sub("", last, count=1)) or verdict(text)
+    if closed and said:
+        return said
     word = text.strip("*.")
-    return _formula(text) or _closing_value(text, question) or (word if word.isalpha() else None)
-
-
-def boxed(text: str) -> str | None:
-    """The last box that holds something. Boxes in a row, as in `x=[1] or x=[2]`, are one list."""
-    opened: list[re.Match[str]] = []
-    parts: list[str] = []
-    end = 0
-    for brace in _BRACE.finditer(text):
-        if brace["box"] or brace[0] == "{":
-            opened.append(brace)
-        elif brace[0] == "}" and opened and (start := opened.pop())["box"]:
-            content = text[start.end() : brace.start()].strip()
-            if not content or start.start() < end:
-                continue
-            if not _BETWEEN_BOXES.fullmatch(text, end, start.start()):
-                parts = []
-            if content not in parts:
-                parts.append(content)
-            end = brace.end()
-    return ", ".join(parts) or None
-
-
-def _statements(text: str) -> list[tuple[str, bool]]:
-    """The sentence after each "the answer is", last first, and whether the response ends with it."""
-    found = []
-    for marker in _MARKER.finditer(text):
-        rest = text[marker.end() : marker.end() + 500].partition("</answer>")[0].lstrip(" *:\n")
-        if marker.start() < 5 and marker[0].endswith(":") and _WORKING.match(rest):
-            continue  # "Answer:" as the heading of the whole solution
-        display = re.match(_MATH, rest)
-        sentence, *more = (
-            [display[0], ""] if display and "\n" in display[0] else re.split(r"\n|\.\**\s", rest, maxsplit=1)
-        )
-        found.append((sentence.strip(" *.\r"), not more))
-    return found[::-1]
-
-
-def _stated(sentence: str, closing: bool, question: str) -> str | None:
-    if formula := _formula(sentence):
-        return formula
-    if first := _VALUE.match(sentence):
-        result = None if not first[5] or "=" not in sentence else _VALUE.search(sentence.rpartition("=")[2])
-        return _value(result or first)
-    return (_closing_value(sentence, question) or sentence) if closing else None
-
-
-def _formula(text: str) -> str | None:
-    """The text, if it is one line of mathematics and no prose."""
-    text = text.strip(" *").removesuffix(".")
-    if whole := re.fullmatch(_MATH, text):
-        return _value(whole)
-    if "\n" in text or len(text) > 400 or _PROSE.search(_COMMAND.sub(" ", text)) or not re.search(r"\w", text):
-        return None
-    return _result(text)
-
-
-def _value(match: re.Match[str]) -> str:
-    return _result(next(group for group in match.groups() if group))
-
-
-def _result(formula: str) -> str:
-    """The 7 of `3 + 4 = 7`. An equation in unknowns stays whole."""
-    left, _, right = formula.rpartition("=")
-    return (formula if re.search(r"[a-zA-Z<>]", _COMMAND.sub("", left)) else right).strip()
-
-
-def _closing_value(text: str, question: str) -> str | None:
-    """The last line's only value in bold, or else the last claim's last value that the question does not give.
-
-    In "She earns $42 in 6 hours", the 6 only repeats the question.
-    """
-    text = text[-2000:]
-    if len(bold := _BOLD.findall(text.rpartition("\n")[2])) == 1:
-        return bold[0]
-    found = [match for match in _VALUE.finditer(text) if re.search(r"\d|\\pi|\\infty", _value(match))]
-    if not found:
-        return None
-    given = {number(digits) for digits in re.findall(DIGITS, tidy(question))}
-    *_, claim = _CLAIM.finditer(text, 0, found[-1].start())
-    values = [_value(match) for match in found if match.end() > claim.end()]
-    new = [value for value in values if number(value) not in given]
-    return new[-1] if new else values[0 if claim["result"] else -1]
-
-
-def _chosen(text: str, choices: Sequence[str], cut_off: bool) -> str | None:
-    if box := boxed(text):
-        if letter := _option(box, choices):
-            return letter
-        text, cut_off = text[text.rfind(box) :], True  # it holds a value, so only an option stated after it counts
-    for sentence, _ in _statements(text):
-        if letter := _option(sentence, choices):
-            return letter
-    if cut_off:
-        return None
-    letters = set(ascii_uppercase[: len(choices)])
-    last_sentence = re.split(r"\n|\.\s", text)[-1]
-    # A response that goes through the options has chosen none, unless it ends on one.
-    ending = [] if _REJECTION.search(last_sentence) else _MENTION.findall(last_sentence.lstrip("-*( "))
-    for found in (_MENTION.findall(text) + _LISTED.findall(text), ending, _APPROVED.findall(text)):
-        if len(named := {"".join(groups) for groups in found} & letters) == 1:
-            return named.pop()
-    return _option(text, choices) if len(text) <= 3 else _by_text(text, choices)
-
-
-def _option(answer: str, choices: Sequence[str]) -> str | None:
-    """The option that an answer names, by its letter or by its text."""
-    plain = unstyled(answer)
-    match = _LETTER.match(plain)
-    letter = (match[1] or match[2]).upper() if match else None
-    if not match or letter not in list(ascii_uppercase[: len(choices)]):
-        return _by_text(answer, choices)
-    if not re.search(r"\w", plain[match.end() :]):
-        return letter
-    # "B cells" may be option A's text.
-    return _by_text(answer, choices) or (None if _SECOND_LETTER.match(plain, match.end()) else letter)
-
-
-def _by_text(answer: str, choices: Sequence[str]) -> str | None:
-    for form in (wording, number):
-        wanted = form(answer)
-        same = [letter for letter, choice in zip(ascii_uppercase, choices, strict=False) if form(choice) == wanted]
-        if wanted is not None and len(same) == 1:
-            return same[0]
-    return None
+    return formula_in(text) or closing_value(text, question) or (word if word.isalpha() else said)

@@ -24,7 +24,7 @@ def grade(problem: Problem, response: str, finish_reason: str = "stop") -> Grade
     """A response cut off by the token cap is truncated, and is right only if it had already stated its answer."""
     text = reply(response)
     cut_off = finish_reason == "length" or text is None
-    answer = final_answer(response, problem.choices, cut_off=cut_off, question=problem.text)
+    answer = final_answer(response, problem.choices, cut_off=cut_off, question=problem.text, like=problem.gold)
     if text and problem.gold and not problem.choices and wording(text) == wording(problem.gold):
         answer = text
     status: Status = "truncated" if cut_off else "unparsed" if answer is None else "answered"
@@ -32,5 +32,5 @@ def grade(problem: Problem, response: str, finish_reason: str = "stop") -> Grade
         return Grade(answer, None, status)
     if answer is None or problem.choices:
         return Grade(answer, answer == problem.gold, status)
-    verdict = equivalent(problem.gold, answer, problem.tolerance)
+    verdict = equivalent(problem.gold, answer, problem.tolerance, problem.text)
     return Grade(answer, bool(verdict), "timeout" if verdict is None else status)

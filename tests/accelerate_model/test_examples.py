@@ -1,11 +1,13 @@
 """The programs in examples/, run on a tiny checkpoint."""
 
 import json
+import math
 import re
 import runpy
 from pathlib import Path
 
 import pytest
+import tiny
 
 from latentfuse.cli import main
 
@@ -29,11 +31,20 @@ def test_the_script_prints_the_same_without_its_one_line(run, monkeypatch):
     assert run("accelerate_a_script.py") == fast + "\n"
 
 
-@pytest.mark.parametrize("name", ["hill_climb.py", "custom_reward.py"])
-def test_the_searches_raise_their_rewards(run, name):
-    traces = [json.loads(it) for it in re.findall(r"\{'rewards': (\[.*\])\}", run(name))]
-    assert len(traces) == 2 and all(len(it) == 4 and max(it) >= it[0] for it in traces)
-    assert any(it[-1] > it[0] for it in traces)
+def reward_traces(output):
+    traces = [json.loads(it) for it in re.findall(r"\{'rewards': (\[.*?\])", output)]
+    assert [len(it) for it in traces] == [4, 4]
+    return traces
+
+
+def test_hill_climbing_gains_and_never_steps_down(run):
+    for rewards in reward_traces(run("hill_climb.py")):
+        assert rewards == sorted(rewards) and rewards[-1] > rewards[0]
+
+
+def test_the_custom_reward_is_a_negative_entropy_and_both_searches_raise_it(run):
+    for rewards in reward_traces(run("custom_reward.py")):
+        assert -math.log(tiny.VOCABULARY) < rewards[0] < max(rewards[1:]) < 0
 
 
 @pytest.mark.parametrize(

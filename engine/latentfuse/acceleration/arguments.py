@@ -42,10 +42,9 @@ class Call:
 
     @property
     def positions(self) -> int:
-        """Slots that it needs, with one a sequence to check the weights."""
         inputs = self.embeddings if self.ids is None else self.ids
         assert inputs is not None
-        return inputs.shape[0] * (inputs.shape[1] + 1)
+        return inputs.shape[0] * (inputs.shape[1] + 1)  # a request needs one slot to spare
 
 
 def present(arguments: dict[str, Any]) -> dict[str, Any]:

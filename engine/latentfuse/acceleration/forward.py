@@ -1,29 +1,27 @@
 """A forward call of the model's body, answered from the engine in transformers' own types."""
 
 from collections.abc import Callable
-from copy import deepcopy
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 
-from latentfuse.acceleration.arguments import CACHE_NAME, Call
+from latentfuse.acceleration.arguments import Call
+from latentfuse.acceleration.replay import Replay
 from latentfuse.acceleration.session import Session
+from latentfuse.model.patches import Code
 
 
-def forward(session: Session, call: Call, output_type: type, in_backward: Callable[[], None]) -> Any:
+def forward(session: Session, code: Code, call: Call, output_type: type, in_backward: Callable[[], None]) -> Any:
     embeddings = session.decoder.embed_tokens(call.ids) if call.embeddings is None else call.embeddings
     _, slots = session.start(list(embeddings.detach()))
     tensors = session.hidden_states(slots, call.hidden_states)
     count = len(tensors)
     tensors += session.keys_and_values(slots) if call.use_cache else []
-    if carries_gradient(session, call):
-        learning = {name: parameter for name, parameter in session.parameters.items() if parameter.requires_grad}
-        again = partial(_original, session.decoder, call.hidden_states, call.use_cache, list(learning), in_backward)
+    if carries_gradient(session, embeddings):
         # A copy, as scripts edit their embeddings in place after the call.
-        tensors = _Graph(again, [embeddings.clone(), *learning.values()]).attach(tensors, count, list(learning))
+        graph = _Graph(Replay(session.original, code, call), embeddings.clone(), in_backward)
+        tensors = graph.attach(tensors, count)
     output = output_type(
         tensors[count - 1],
         session.cache(tensors[count:]) if call.use_cache else None,
@@ -32,46 +30,29 @@ def forward(session: Session, call: Call, output_type: type, in_backward: Callab
     return output if call.return_dict else output.to_tuple()
 
 
-def carries_gradient(session: Session, call: Call) -> bool:
-    source = session.decoder.embed_tokens.weight if call.embeddings is None else call.embeddings
-    return torch.is_grad_enabled() and any(it.requires_grad for it in (source, *session.parameters.values()))
-
-
-def _original(
-    decoder: Any, hidden_states: bool, use_cache: bool, names: list[str], in_backward: Any, *inputs: Tensor
-) -> list[Tensor]:
-    """What `forward` gathers, from transformers' own code and with its graph."""
-    cache = DynamicCache()  # with no config it drops nothing that is outside a window
-    arguments = {"inputs_embeds": inputs[0], "output_hidden_states": hidden_states, "return_dict": True}
-    arguments |= {"use_cache": use_cache, CACHE_NAME: cache if use_cache else None}
-    # New modules around the same tensors: swapping `inputs` into the model itself would show to other threads.
-    memo = {id(it): it for it in (decoder.config, *decoder.parameters(), *decoder.buffers())}
-    memo |= {id(decoder.get_parameter(name)): tensor for name, tensor in zip(names, inputs[1:], strict=True)}
-    in_backward()
-    output = deepcopy(decoder, memo)(**arguments)
-    states = output.hidden_states[1:] if hidden_states else [output.last_hidden_state]
-    return [*states, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))]
+def carries_gradient(session: Session, embeddings: Tensor | None) -> bool:
+    source = session.decoder.embed_tokens.weight if embeddings is None else embeddings
+    return torch.is_grad_enabled() and any(it.requires_grad for it in (source, *session.original.parameters.values()))
 
 
 class _Graph:
     """Most outputs that carry a gradient are never differentiated, so the graph is built only if `backward` comes."""
 
-    def __init__(self, again: Any, inputs: list[Tensor]) -> None:
-        self._again, self.inputs = again, inputs
+    def __init__(self, replay: Replay, embeddings: Tensor, in_backward: Callable[[], None]) -> None:
+        self._replay, self._in_backward = replay, in_backward
+        self.inputs = [embeddings, *replay.learning.values()]
         self.built: list[Tensor] = []  # the inputs, and then the outputs
 
     def build(self) -> list[Tensor]:
         if not self.built:
-            with torch.enable_grad():
-                # Through views, so that hooks on the inputs fire once, in the caller's pass.
-                inputs = [tensor.view_as(tensor) for tensor in self.inputs]
-                self.built = [*inputs, *self._again(*inputs)]
+            self._in_backward()
+            self.built = self._replay(self.inputs[0])
         return self.built
 
-    def attach(self, outputs: list[Tensor], states: int, names: list[str]) -> list[Tensor]:
+    def attach(self, outputs: list[Tensor], states: int) -> list[Tensor]:
         """A stage a hidden state, each fed by the one before, so that a gradient can be taken at any of them."""
         first, tensors = len(self.inputs), [*self.inputs, *outputs]
-        caches = (len(outputs) - states) // states
+        caches, names = (len(outputs) - states) // states, self._replay.learning
         owners = [min(int(name.split(".")[1]) if name.startswith("layers.") else states, states - 1) for name in names]
         for stage in range(states):
             sources = [first + stage - 1 if stage else 0, *(i for i, it in enumerate(owners, 1) if it == stage)]
@@ -92,13 +73,13 @@ class _Stage(torch.autograd.Function):
         ctx: Any, graph: _Graph, sources: list[int], results: list[int], outputs: list[Tensor], *inputs: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.graph, ctx.sources, ctx.results = graph, sources, results
-        ctx.save_for_backward(graph.inputs[0], *inputs[1:])
+        ctx.save_for_backward(graph.inputs[0])
         ctx.set_materialize_grads(False)
         return tuple(output.detach() for output in outputs)  # not views, which could not be edited in place
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        _ = ctx.saved_tensors  # raises, as autograd does, if a weight has been updated since the call
+        _ = ctx.saved_tensors  # raises, as autograd does, if an earlier backward pass has freed the graph
         built, needed = ctx.graph.build(), ctx.needs_input_grad[4:]
         pairs = zip(ctx.results, gradients, strict=True)
         used = {i: gradient for i, gradient in pairs if gradient is not None and built[i].requires_grad}

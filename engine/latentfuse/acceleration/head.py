@@ -3,8 +3,11 @@
 import torch
 from torch import Tensor
 
+from latentfuse.acceleration.checksums import Checksums
 from latentfuse.runtime.linear import Linear, project
 from latentfuse_kernels import Ops
+
+PARTS = 16  # in which the weights are hashed, so that threads can share the work
 
 
 class Head:
@@ -14,24 +17,22 @@ class Head:
         self._ops = ops
         self._capacity = budget // (len(weight) * weight.itemsize)
         self._known: dict[bytes, Tensor] = {}  # in order of last use
-        # Any change to the weights shows in this row's logits.
-        self._probe = torch.arange(1, weight.shape[1] + 1, dtype=torch.float32, device="cpu").sin()[None]
-        self._probe_logits = self._probe[0, :0]
+        self._checksums = Checksums(list(weight.chunk(PARTS)))
+        self._sums: list[int] = []  # of the weights that gave those logits
 
     def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
+        weight = weight.view_as(weight)  # as torch saves it: backward then ignores any new `.data`
         return Linear.apply(self._logits, x.reshape(-1, x.shape[-1]), weight).view(*x.shape[:-1], -1)
 
     def _logits(self, x: Tensor, weight: Tensor) -> Tensor:
         if len(x) == 1:
             return project(self._ops, x, weight).to(x.dtype)
         keys = [row.tobytes() for row in x.detach().contiguous().view(torch.uint8).numpy()]
-        new = {key: row for row, key in enumerate(keys) if key not in self._known}
-        computed = project(self._ops, torch.cat([self._probe, x[list(new.values())]]), weight)
-        if not torch.equal(computed[0].view(torch.int32), self._probe_logits.view(torch.int32)):
-            stale, self._known, self._probe_logits = self._known, {}, computed[0].clone()
-            if any(key in stale for key in keys):
-                return self._logits(x, weight)
-        self._known.update(zip(new, (row.to(x.dtype, copy=True) for row in computed[1:]), strict=True))
+        if (sums := self._checksums()) != self._sums:
+            self._known, self._sums = {}, sums
+        if new := {key: row for row, key in enumerate(keys) if key not in self._known}:
+            computed = project(self._ops, x[list(new.values())], weight)
+            self._known.update(zip(new, (row.to(x.dtype, copy=True) for row in computed), strict=True))
         for key in reversed(keys):  # the earliest rows are the likeliest to come again
             self._known[key] = self._known.pop(key)
         logits = torch.stack([self._known[key] for key in keys])

@@ -7,7 +7,8 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import update_wrapper
+from functools import partial, update_wrapper
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -21,7 +22,9 @@ from latentfuse.acceleration.forward import carries_gradient, forward
 from latentfuse.acceleration.generate import Generation
 from latentfuse.acceleration.overrides import Overrides
 from latentfuse.acceleration.session import Session, Usage
-from latentfuse.acceleration.support import Unsupported
+from latentfuse.acceleration.support import REFUSALS, Unsupported
+from latentfuse.model.inspection import STAND_INS, Inspection, require_plain_call, surroundings
+from latentfuse.model.weights import placement
 
 AnyModel = TypeVar("AnyModel")
 logger = logging.getLogger("latentfuse")
@@ -60,7 +63,11 @@ class Acceleration(Usage):
         self._lock, self._thread = threading.RLock(), _Thread()
         self._session: Session | None = None
         self._fingerprint: list[Any] = []
-        self._refusal = ""  # why the model with that fingerprint has no session
+        self._refusal = (
+            math.inf,
+            "",
+        )  # from how many positions on the model with that fingerprint has no session, and why
+        self._inspected: tuple[str, Inspection] | None = None  # with the text of the config that it is for
         self._differentiated = False  # whether backward followed the last call that carried a gradient
         self._overrides = Overrides()
 
@@ -72,7 +79,7 @@ class Acceleration(Usage):
         if model.can_generate():
             self._wrap(model, "generate", self._generate)
         self._overrides.set(model, "acceleration", self)
-        with suppress(Unsupported):  # the weights move now, before the script can take views of them
+        with suppress(*REFUSALS):  # the weights move now, before the script can take views of them
             self._open(1, False)
 
     def __repr__(self) -> str:
@@ -86,18 +93,21 @@ class Acceleration(Usage):
             self._session = None
 
     def _wrap(self, module: nn.Module, name: str, ours: Callable[..., Any]) -> None:
-        original = getattr(module, name)
-        parameters = inspect.signature(original).parameters.values()
+        first, earlier = getattr(module, name), vars(module).get(name)
+        parameters = inspect.signature(first).parameters.values()
         names = [it.name for it in parameters if it.kind is it.POSITIONAL_OR_KEYWORD]
 
         def method(*args: Any, **kwargs: Any) -> Any:
+            original = earlier or MethodType(getattr(type(module), name), module)  # the class may be patched later
             if torch.compiler.is_compiling() or self._thread.original or not self._overrides:
                 return original(*args, **kwargs)
             if len(args) > len(names) or not kwargs.keys().isdisjoint(names[: len(args)]):
                 return original(*args, **kwargs)  # for its TypeError
             return ours(original, dict(zip(names, args, strict=False), **kwargs))
 
-        self._overrides.set(module, name, update_wrapper(method, original))
+        if earlier is None:
+            STAND_INS.add(method)
+        self._overrides.set(module, name, update_wrapper(method, first))
 
     @contextmanager
     def _original_code(self) -> Iterator[None]:
@@ -117,30 +127,42 @@ class Acceleration(Usage):
             if self.fallbacks[reason] == 1:
                 logger.warning("latentfuse.accelerate leaves calls of this kind to transformers: %s", reason)
 
-    def _open(self, positions: int, every_layer: bool) -> Session:
-        """A session on the model as it now is, with room for `positions`."""
+    def _inspection(self) -> Inspection:
+        decoder = self._model.get_decoder()
+        config = repr((type(decoder), vars(decoder.config)))
+        if self._inspected is None or self._inspected[0] != config:
+            self._fingerprint = []
+            with _falling_back():
+                self._inspected = config, Inspection(self._model)
+        return self._inspected[1]
+
+    def _open(self, positions: int, every_layer: bool, whole: bool = False) -> Session:
+        """A session on the model as it now is, with room for `positions`. It stands in for the body, or the `whole`."""
         model, session = self._model, self._session
         support.require_family(model)
-        decoder, head = model.get_decoder(), model.get_output_embeddings()
-        support.require_plain_torch(decoder.device)
+        support.require_plain_torch(model.get_decoder().device)
         if model.base_model is not self._body or not self._overrides.alone(self._body, "forward"):
             raise Unsupported("the model's body or its forward was replaced")
-        fingerprint = support.fingerprint(self._body, decoder, head)
+        inspection, head = self._inspection(), model.get_output_embeddings()
+        modules = inspection.check(model, *(it for it in surroundings(model) if whole or it[1] is self._body))
+        fingerprint = support.fingerprint(modules, head)
         if fingerprint != self._fingerprint:
-            session, self._fingerprint, self._refusal = None, fingerprint, ""
-        if self._refusal:
-            raise Unsupported(self._refusal)
-        if session and (session.size < positions <= session.limit or every_layer > session.every_layer):
-            every_layer |= session.every_layer
-            session = None
-        if session is None:
-            self._session = None  # its memory first
+            session = self._session = None
+            self._fingerprint, self._refusal = fingerprint, (math.inf, "")
+        if session is None or session.size < positions <= session.limit or every_layer > session.every_layer:
+            if positions >= self._refusal[0]:
+                raise Unsupported(self._refusal[1])
+            every_layer |= session is not None and session.every_layer
+            session = self._session = None  # its memory first
             try:
-                self._session = session = Session(model, self._memory_gib, positions, every_layer, self)
+                with _falling_back():
+                    support.require_stock_model(model, inspection)
+                    self._session = session = Session(model, self._memory_gib, positions, every_layer, self)
             except Unsupported as refusal:
-                self._refusal = str(refusal)
+                self._refusal = positions, str(refusal)
                 raise
-            self._fingerprint = support.fingerprint(self._body, decoder, head)
+            finally:
+                self._fingerprint = support.fingerprint(modules, head)
         if positions > session.size:
             raise Unsupported(f"a call needs more than the {session.limit:,} positions that fit; raise memory_gib")
         return session
@@ -152,14 +174,15 @@ class Acceleration(Usage):
             call = Call.read(arguments, self._model.get_decoder())
             with self._lock:
                 session = self._open(call.positions, call.hidden_states)
-                if self._differentiated and carries_gradient(session, call):
+                if self._differentiated and carries_gradient(session, call.embeddings):
                     self._differentiated, watch = False, True
                     raise Unsupported("backward follows the call, and needs every row's activations")
-                output = forward(session, call, _output_type(self._model), self._in_backward)
+                code = self._inspection().code(session.decoder)
+                output = forward(session, code, call, _output_type(self._model), self._in_backward)
                 self.calls += 1
             self._thread.fast_head = True
             return output
-        except Unsupported as reason:
+        except REFUSALS as reason:
             self._note(str(reason))
         output = original(**arguments)
         if watch and output[0].requires_grad:
@@ -172,10 +195,12 @@ class Acceleration(Usage):
         if session and fast and type(x) in (Tensor, nn.Parameter) and self._overrides.alone(head, "forward"):
             assert x is not None
             weight, wanted = head.weight, (session.dtype, session.device, session.weights.head.shape[1:])
-            same = weight.is_set_to(session.weights.head) and head.bias is None
+            same = type(weight) is nn.Parameter and placement(weight) == placement(session.weights.head)
+            same = same and type(head) is nn.Linear and head.bias is None
             if same and x.numel() and (x.dtype, x.device, x.shape[-1:]) == wanted:
-                with suppress(Unsupported), self._lock:
+                with suppress(*REFUSALS), self._lock:
                     support.require_plain_torch(session.device)
+                    self._inspection().code(session.decoder)
                     return session.head(x, weight)
         return original(*arguments.values())
 
@@ -183,7 +208,8 @@ class Acceleration(Usage):
         def loop(model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, **rest: Any) -> Any:
             config, table = rest.pop("generation_config"), model.get_input_embeddings().weight
             with self._lock:
-                generation = Generation(self._open, input_ids, logits_processor, stopping_criteria, config, rest, table)
+                opening = partial(self._open, whole=True)
+                generation = Generation(opening, input_ids, logits_processor, stopping_criteria, config, rest, table)
                 output = generation.run(arguments.get("streamer"))
                 self.calls += 1
             return output
@@ -192,15 +218,13 @@ class Acceleration(Usage):
         try:
             support.require_family(model)
             require_plain_loop(arguments)
-            support.require_own_code(model, "forward", "generate", "_sample", "prepare_inputs_for_generation")
-            support.require_no_hooks(model)
-            support.require_no_hooks(head := model.get_output_embeddings())
-            methods = (model, "forward"), (model, "prepare_inputs_for_generation"), (head, "forward")
-            stock = getattr(original, "__func__", None) is type(model).generate
-            if not (stock and all(self._overrides.alone(*method) for method in methods)):
-                raise Unsupported("the model's forward or generate was replaced")
+            support.require_own_generate(model)
+            for name, module in surroundings(model):  # before a replaced `forward` can confuse transformers' checks
+                require_plain_call(name, module)
+            if getattr(original, "__func__", None) is not type(model).generate:
+                raise Unsupported("the model's generate was replaced")
             return original(**arguments | {"streamer": None, "custom_generate": loop})
-        except Unsupported as reason:
+        except REFUSALS as reason:
             self._note(str(reason))
         with self._original_code():
             return original(**arguments)
@@ -212,6 +236,18 @@ class Acceleration(Usage):
         if before != [parameter.data_ptr() for parameter in self._body.parameters()]:
             self._session = None
         return result
+
+
+@contextmanager
+def _falling_back() -> Iterator[None]:
+    """Whatever stops the engine from being set up, such as an old GPU or a lack of memory, the plain model may work."""
+    try:
+        yield
+    except (Unsupported, ValueError) as error:
+        raise Unsupported(str(error)) from None
+    except Exception as error:
+        summary = str(error).partition("\n")[0]
+        raise Unsupported(f"the engine could not be set up: {type(error).__name__}: {summary}") from None
 
 
 def _output_type(model: Any) -> type:

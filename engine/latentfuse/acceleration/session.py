@@ -12,7 +12,8 @@ from transformers import DynamicCache
 from latentfuse.acceleration.head import Head
 from latentfuse.acceleration.prefixes import Prefixes
 from latentfuse.acceleration.recording import RecordingOps
-from latentfuse.acceleration.support import Unsupported, require_stock_model
+from latentfuse.acceleration.replay import Original
+from latentfuse.acceleration.support import Unsupported
 from latentfuse.model.chat import Chat
 from latentfuse.model.checkpoint import Checkpoint
 from latentfuse.model.decoder import Decoder
@@ -39,24 +40,21 @@ class Session:
     @torch.inference_mode(False)
     @torch.no_grad()
     def __init__(self, model: Any, memory_gib: float | None, positions: int, every_layer: bool, usage: Usage) -> None:
-        require_stock_model(model)
         self.decoder = decoder = model.get_decoder()
         self.every_layer, self._usage = every_layer, usage
         self.dtype, self.device = dtype, device = decoder.dtype, decoder.device
-        try:
-            spec = read_spec(model.config, torch.device("meta"))  # its rope tables are replaced below
-        except ValueError as error:
-            raise Unsupported(str(error)) from error
+        # A row's bits must not depend on its step, or a result would depend on what happened to be cached.
+        ops = ops_for(device, batch_invariant=True)
+        spec = read_spec(model.config, torch.device("meta"))  # its rope tables are replaced below
 
         free = free_bytes(device)
         budget = int(free / 4 if memory_gib is None else min(memory_gib * 2**30, 0.9 * free))
         head_bytes = min(HEAD_BYTES, budget // 4) if device.type == "cpu" else 0
         values = spec.kv_values + spec.hidden * (len(spec.layers) if every_layer else 1)
-        self.limit = max((budget - head_bytes) // (values * dtype.itemsize + 4 * spec.hidden), 1)
+        position_bytes = values * dtype.itemsize + 4 * spec.hidden
+        self.limit = max((budget - head_bytes) // position_bytes, 1)
         self.size = min(max(FIRST_POSITIONS, 1 << (positions - 1).bit_length()), self.limit)
 
-        # A row's bits must not depend on its step: `start` compares them.
-        ops = ops_for(device, batch_invariant=True)
         spec = _with_own_rotations(spec, decoder, self.size)
         weights = take_weights(model, spec, ops, dtype, device, share=True)
         if spec.gemma:
@@ -65,8 +63,7 @@ class Session:
         checkpoint = Checkpoint(model.name_or_path, Decoder(spec, weights), recording, Chat(None), frozenset())
         self.engine = Engine(checkpoint, kv_tokens=self.size)
         self.weights, self.head = weights, Head(ops, weights.head, head_bytes)
-        self.parameters = {name: it for name, it in decoder.named_parameters() if name != "embed_tokens.weight"}
-        self._buffers = list(decoder.buffers())  # so that no others can take their addresses in a fingerprint
+        self.original = Original(decoder, (self.limit - self.size) * position_bytes)
         self._states: Tensor = recording.states
         self._prefixes = Prefixes(self.engine.scheduler.cache)
         self._empty_cache = DynamicCache(config=decoder.config)
@@ -76,29 +73,22 @@ class Session:
     @torch.inference_mode(False)
     @torch.no_grad()
     def start(self, prompts: list[Tensor]) -> tuple[list[Context], Tensor]:
-        """Compute [n, hidden] prompts, reusing what is cached. Returns their contexts and their `slots`.
-
-        An edit through `.data` leaves no trace on a parameter. So the last cached row of each prompt is run again,
-        in the same step, and if it comes out differently the weights have changed and nothing cached is used.
-        """
+        """Compute [n, hidden] prompts, reusing what is cached. Returns their contexts and their `slots`."""
         rows = [prompt.detach().float().contiguous() for prompt in prompts]
         try:
+            if self.original.edited():
+                self._forget()
             contexts = [self._prefixes.context(each) for each in rows]
-        except BaseException:  # Ctrl-C, perhaps while slots were changing hands
+            reused = sum(map(_cached_rows, contexts))
+            tables = self._compute(contexts)
+        except BaseException as error:  # it may be Ctrl-C, while slots were changing hands
             self._forget()
+            if isinstance(error, torch.OutOfMemoryError | MemoryError):
+                raise Unsupported("the engine ran out of memory") from None
             raise
-        cached = [it for context in contexts if (it := _last_cached(context))]
-        reused = sum(node.start + row + 1 for node, row in cached)
-        probed = list(dict.fromkeys(cached))
-        before = self._bits([node.residence.slots[row] for node, row in probed])
-        probes = [Context(node.cache, node.inputs[row : row + 1], node, node.start + row) for node, row in probed]
-        tables = self._compute([*probes, *contexts])
-        if not torch.equal(before, self._bits([table[-1] for table in tables[: len(probes)]])):
-            self._forget()
-            return self.start(prompts)
         self._usage.reused_positions += reused
         self._usage.computed_positions += sum(map(len, rows)) - reused
-        return contexts, self._padded(tables[len(probes) :])
+        return contexts, self._padded(tables)
 
     @torch.inference_mode(False)
     def slots(self, contexts: list[Context]) -> Tensor:
@@ -148,17 +138,12 @@ class Session:
             row[: -len(table)], row[-len(table) :] = table[0], table
         return to_device(padded, self.device)
 
-    def _bits(self, slots: list[Any]) -> Tensor:
-        index = to_device(np.array(slots, np.int64), self.device)
-        kv = self.engine.scheduler.runner.kv
-        return torch.cat([self._states[-1, index].flatten(), kv[:, :, :, index].flatten()]).view(torch.int16)
 
-
-def _last_cached(context: Context) -> tuple[Context, int] | None:
+def _cached_rows(context: Context) -> int:
     for node, used in reversed(context.lineage()):
         if node.residence.computed:
-            return node, min(node.residence.computed, used) - 1
-    return None
+            return node.start + min(node.residence.computed, used)
+    return 0
 
 
 def _with_own_rotations(spec: Spec, decoder: Any, length: int) -> Spec:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,8 +12,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from latentfuse.model.chat import Chat, has_tokenizer, load_tokenizer, require_folder_or_hub_id
 from latentfuse.model.decoder import Decoder
+from latentfuse.model.guard import Guard
 from latentfuse.model.spec import read_spec, require_unquantised
-from latentfuse.model.weights import take_weights, text_parameters
+from latentfuse.model.weights import require_plain_modules, take_weights, text_parameters
 from latentfuse_kernels import Ops, ops_for
 
 DTYPES = {
@@ -29,6 +31,7 @@ class Checkpoint:
     ops: Ops
     chat: Chat
     stop_ids: frozenset[int]
+    require_unaltered: Callable[[], None] = lambda: None  # refuses a live model that has since got a hook or a patch
 
     @property
     def device(self) -> torch.device:
@@ -89,13 +92,15 @@ def load_checkpoint(
     if not live:
         require_folder_or_hub_id(name)
     place = choose_device(source.device if live and device == "auto" else device)
+    ops = ops_for(place, batch_invariant)  # refuses a device before any weights are read
     chosen = None if dtype == "auto" else _dtype(dtype)
     config = source.config if live else AutoConfig.from_pretrained(name, trust_remote_code=False)
     spec = read_spec(config, place)  # refuses before any weights are read
     model = source if live else load_transformers(name, "auto")
     chosen = chosen or _dtype(model.dtype)
+    require_plain_modules(model)
+    guard = Guard(model) if live else lambda: None
 
-    ops = ops_for(place, batch_invariant)
     # A caller's model is never cast or moved: another dtype or device gets a copy.
     share = not live or all((it.dtype, it.device) == (chosen, place) for it in text_parameters(model))
     decoder = Decoder(spec, take_weights(model, spec, ops, chosen, place, share))
@@ -109,7 +114,7 @@ def load_checkpoint(
     for holder in (config, config.get_text_config(), model.generation_config, chat.tokenizer):
         ids = getattr(holder, "eos_token_id", None)
         stop_ids.update([ids] if isinstance(ids, int) else ids or ())
-    return Checkpoint(name or type(model).__name__, decoder, ops, chat, frozenset(stop_ids))
+    return Checkpoint(name or type(model).__name__, decoder, ops, chat, frozenset(stop_ids), guard)
 
 
 def choose_device(device: torch.device | str) -> torch.device:

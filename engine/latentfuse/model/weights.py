@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +9,6 @@ from torch import Tensor, nn
 from latentfuse.model.spec import LayerSpec, Spec
 from latentfuse_kernels import Ops
 from latentfuse_kernels.arguments import Attention, Norm
-
-# Joined weights by address, so that a second engine on the same model finds the first one's.
-_joined: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -45,24 +41,23 @@ class Weights:
 def take_weights(model: Any, spec: Spec, ops: Ops, dtype: torch.dtype, device: torch.device, share: bool) -> Weights:
     """Lay the model's weights out for the kernels, a matrix at a time.
 
-    With `share`, its parameters become row slices of the result and their old memory is freed. Otherwise it is
+    With `share`, its parameters come to lie in the result's rows and their old memory is freed. Otherwise it is
     left as it was.
     """
 
     def join(*parameters: nn.Parameter) -> Tensor:
         sizes = [len(parameter) for parameter in parameters]
-        known = _joined.get(parameters[0].data_ptr())
+        known = getattr(parameters[0].untyped_storage(), "joined", None)  # by an earlier engine
         if known is not None and (known.dtype, known.device, len(known)) == (dtype, device, sum(sizes)):
-            addresses = [part.data_ptr() for part in known.split(sizes)]
-            if addresses == [parameter.data_ptr() for parameter in parameters]:
+            pairs = zip(parameters, known.split(sizes), strict=True)
+            if all(placement(parameter) == placement(part) for parameter, part in pairs):
                 return known
         whole = ops.allocate((sum(sizes), *parameters[0].shape[1:]), dtype, device)
         for parameter, part in zip(parameters, whole.split(sizes), strict=True):
             part.copy_(parameter.detach())
             if share:  # through an alias, as a parameter that was made in inference mode can only take such data
                 with torch.inference_mode(parameter.is_inference()):
-                    parameter.data = torch.empty(0, dtype=dtype, device=device).set_(part)
-        _joined[whole.data_ptr()] = whole
+                    parameter.data = _with_own_storage(part, whole)
         return whole
 
     def norm(module: Any) -> Norm:
@@ -94,7 +89,6 @@ def take_weights(model: Any, spec: Spec, ops: Ops, dtype: torch.dtype, device: t
             down_norm=norm(block.post_feedforward_layernorm) if spec.gemma else None,
         )
 
-    _require_plain_modules(model)
     body, head = model.get_decoder(), model.get_output_embeddings().weight
     embedding = join(body.embed_tokens.weight)
     return Weights(
@@ -113,7 +107,20 @@ def text_parameters(model: Any) -> list[nn.Parameter]:
     return [parameter for part in parts if part is not None for parameter in part.parameters()]
 
 
-def _require_plain_modules(model: Any) -> None:
+def placement(tensor: Tensor) -> tuple[Any, ...]:
+    """Equal for two tensors that read the same memory in the same way."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _with_own_storage(part: Tensor, whole: Tensor) -> Tensor:
+    """The same memory, kept alive. safetensors refuses to save or load a tensor that is only a part of its storage."""
+    start = int(part.storage_offset()) * part.itemsize
+    storage: Any = whole.untyped_storage()[start : start + part.nbytes]
+    storage.joined = whole
+    return torch.empty(0, dtype=part.dtype, device=part.device).set_(storage, 0, part.shape, part.stride())
+
+
+def require_plain_modules(model: Any) -> None:
     """Reading `.weight` of an adapter or a quantised layer would silently give another model."""
     if model.get_output_embeddings() is None:
         raise ValueError(f"{type(model).__name__} has no language-model head; load it with AutoModelForCausalLM")

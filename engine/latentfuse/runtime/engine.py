@@ -220,5 +220,6 @@ class Engine:
                 model.free_contexts()
                 raise
 
+        self.checkpoint.require_unaltered()
         models = ((job, self._model(label, check_values)) for label, job in jobs)
         return Driver(self._turns).run(((tidily(job, model), model.clock) for job, model in models), concurrency)

@@ -1,0 +1,176 @@
+"""Checks that a live model is the one that its config describes, since the engine runs none of its modules."""
+
+import weakref
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from latentfuse.model.patches import Altered, Code, is_library_code, require_stock
+
+HOOKS = {
+    "_forward_hooks": "forward hook",
+    "_forward_pre_hooks": "forward pre-hook",
+    "_backward_hooks": "backward hook",
+    "_backward_pre_hooks": "backward pre-hook",
+}
+OWN_HOOKS = ("output_capturing_hook", "make_inputs_require_grads")  # transformers leaves these on; they change no value
+# Attributes with no effect on what a model in eval mode computes. Scripts often leave them out of step with the config.
+INERT = {
+    *("training", "gradient_checkpointing", "attention_dropout", "name_or_path", "layer_idx", "padding_idx"),
+    *("vocab_size", "num_embeddings", "in_features", "out_features", "intermediate_size"),
+    *("max_seq_len_cached", "original_max_seq_len", "loss_type", "kernel_config"),
+}
+LAYOUT = ("num_hidden_layers", "sliding_window", "layer_types")  # which a forward call reads from the config itself
+PLAIN = (bool, int, float, str, type(None))
+STAND_INS: weakref.WeakSet[Any] = weakref.WeakSet()  # a module's own `forward`s that give the result of its class's
+
+
+@dataclass(frozen=True)
+class _Expected:
+    """One module of a decoder that was built from the config."""
+
+    parent: int  # its place in the list of these
+    key: str
+    name: str
+    kind: type
+    children: int
+    constants: dict[str, Any]
+    shapes: dict[str, torch.Size | None]
+    buffers: dict[str, Tensor]
+
+
+class Inspection:
+    """Compares a model with one built from its config as that now is. It holds no part of the model."""
+
+    def __init__(self, model: Any) -> None:
+        decoder = model.get_decoder()
+        stock_kind = next(it for it in type(decoder).__mro__ if it.__module__.startswith("transformers."))
+        with torch.device("meta"), torch.inference_mode(False):
+            stock = stock_kind(deepcopy(decoder.config))
+        name = next(name for name, module in model.named_modules() if module is decoder)
+        self.expected: list[_Expected] = []
+        self._describe(stock, stock, -1, "", name)
+        self._layout = {name: deepcopy(getattr(decoder.config, name, None)) for name in LAYOUT}
+        self._code: dict[tuple[Any, ...], Code] = {}
+
+    def check(self, model: Any, *others: tuple[str, nn.Module]) -> list[nn.Module]:
+        """The decoder's modules, or Altered. It runs on every call. `others` must have no hooks or patches either."""
+        decoder = model.get_decoder()
+        config = decoder.config
+        require_no_global_hooks()
+        for name, module in others:
+            require_plain_call(name, module)
+        modules: list[Any] = []
+        for expected in self.expected:
+            module = modules[expected.parent]._modules.get(expected.key) if modules else decoder
+            _compare(module, expected, exact_kind=bool(modules))
+            own = module.__dict__.get("config", config)
+            if own is not config and own._attn_implementation != config._attn_implementation:
+                raise Altered(f"{expected.name} has an attention implementation of its own")
+            modules.append(module)
+        for name, value in self._layout.items():
+            if getattr(config, name, None) != value:
+                raise Altered(f"the config's {name} was edited")
+        if getattr(config, "is_causal", None) is False:
+            raise Altered("the config turns off is_causal")
+        self.code(decoder, *(module for _, module in others))
+        return modules
+
+    def code(self, decoder: Any, *others: nn.Module) -> Code:
+        """The functions that the decoder and `others` run, or Altered."""
+        attention, kinds = decoder.config._attn_implementation or "eager", tuple(map(type, (decoder, *others)))
+        code = self._code.get((attention, *kinds))
+        if code is None or not code.unchanged():
+            every_kind = dict.fromkeys([*kinds, *(it.kind for it in self.expected if it.kind is not nn.ModuleList)])
+            code = self._code[attention, *kinds] = Code(every_kind, attention)
+        return code
+
+    def _describe(self, stock: Any, module: nn.Module, parent: int, key: str, name: str) -> None:
+        for method in ("__init__", "compute_default_rope_parameters"):  # or `stock` would share the model's changes
+            if hasattr(module, method):
+                require_stock(type(module), method)
+        buffers = {it: torch.empty_like(tensor, device="cpu") for it, tensor in module.named_buffers(recurse=False)}
+        if buffers:  # as from_pretrained fills them
+            module._buffers.update(buffers)
+            with torch.device("cpu"):
+                stock._init_weights(module)
+        constants = {
+            it: value
+            for it, value in vars(module).items()
+            if isinstance(value, (*PLAIN, partial)) and it not in INERT and not it.startswith("_")
+        }
+        shapes = {it: None if tensor is None else tensor.shape for it, tensor in module._parameters.items()}
+        place = len(self.expected)
+        self.expected.append(
+            _Expected(parent, key, name, type(module), len(module._modules), constants, shapes, buffers)
+        )
+        for child_key, child in module.named_children():
+            self._describe(stock, child, place, child_key, f"{name}.{child_key}")
+
+
+def surroundings(model: Any) -> Iterator[tuple[str, nn.Module]]:
+    """The modules that a call of the whole model runs, apart from the decoder's."""
+    yield type(model).__name__, model
+    if model.base_model is not model.get_decoder():
+        yield model.base_model_prefix, model.base_model
+    yield "lm_head", model.get_output_embeddings()
+
+
+def require_no_global_hooks() -> None:
+    for table, kind in HOOKS.items():
+        if getattr(nn.modules.module, f"_global{table}"):
+            raise Altered(f"a global {kind} is registered on all modules")
+
+
+def require_plain_call(name: str, module: nn.Module) -> None:
+    """Calling the module must do no more than run its class's `forward`."""
+    state = module.__dict__
+    for table, kind in HOOKS.items():
+        if state[table] and not all(is_library_code(it) and it.__name__ in OWN_HOOKS for it in state[table].values()):
+            raise Altered(f"a module has hooks: {name} has a {kind}")
+    if "forward" in state and not _is_equivalent(state["forward"], module):
+        raise Altered(f"{name}'s forward was replaced")
+
+
+def _is_equivalent(forward: Any, module: Any) -> bool:
+    """Whether a module's own `forward` is known to compute what its class's does."""
+    if isinstance(forward, FunctionType) and forward in STAND_INS:
+        return True
+    if is_library_code(forward) and hasattr(forward, "_torchdynamo_orig_callable"):  # from torch.compile
+        return _is_equivalent(forward.__wrapped__, module)
+    state = module.__dict__
+    if type(state.get("_hf_hook")).__name__ == "AlignDevicesHook" and isinstance(forward, partial):  # from device_map
+        return _is_equivalent(state["_old_forward"], module)
+    # transformers 5.27 gives a GPU's norms and activations a faster `forward` from the hub.
+    kernel = getattr(state.get("_kernel_repo"), "layer_name", None)
+    if kernel is not None and getattr(forward, "__qualname__", None) == f"{kernel}.forward":
+        return True
+    return forward == MethodType(module.__class__.forward, module)
+
+
+def _compare(module: Any, expected: _Expected, exact_kind: bool) -> None:
+    name, kind = expected.name, expected.kind
+    if exact_kind and type(module) is not kind:
+        found = type(module).__name__
+        raise _unlike(f"{name} is a {found}, and {found}.forward is not {kind.__name__}.forward")
+    require_plain_call(name, module)
+    state = module.__dict__
+    if kind is nn.ModuleList and len(module) != expected.children:
+        raise _unlike(f"{name} holds {len(module)} modules, not {expected.children}")
+    for key, stock in expected.constants.items():
+        value = state.get(key, ...)
+        if not (value == stock if isinstance(value, PLAIN) else repr(value) == repr(stock)):
+            raise _unlike(f"{name}.{key} is not {stock!r}")
+    for key, shape in expected.shapes.items():
+        if (state["_parameters"].get(key) is None) != (shape is None):
+            raise _unlike(f"{name}.{key} was added or replaced")
+
+
+def _unlike(difference: str) -> Altered:
+    return Altered(f"the modules are not those that the config describes: {difference}")

@@ -51,6 +51,8 @@ def columns(pattern, labels):
     [
         {"options": ["A)red", "B)green", "C)blue"], "correct": "C"},
         {"options": ["A)A)red", "B)B)green", "C)C)blue"], "correct": "C"},
+        {"options": ["A)A)red", "B)green", "B)blue"], "correct": "C"},
+        {"options": "a ) red , b ) green , b ) blue", "correct": "c"},
         {"options": ["A. red", "B. green", "C. blue"], "answer": "C. blue"},
         {"options": ["1) red", "2) green", "3) blue"], "answer": 3},
         {"options": ["(B) red", "(C) green", "(A) blue"], "answer": "A"},
@@ -163,6 +165,8 @@ def test_the_gold_is_in_whichever_column_is_filled(load):
         (SUMS, "2-Jan", "as a date"),
         (SUMS, "2027-01-02 00:00:00", "as a date"),
         (SUMS, ["2", "3"], "is a list"),
+        (SUMS, "(120)", "accountants"),
+        (SUMS, "120-", "accountants"),
         (SUMS, None, "empty"),
         (PICKS, "AC", "several options"),
         (PICKS, "A, C", "several options"),
@@ -189,6 +193,10 @@ def test_one_gold_in_another_form_is_named_and_graded(load, caplog, gold):
 def test_two_letters_among_options_inside_the_questions(load):
     rows = [{"question": "Which?\nA. x\nB. y\nC. z", "answer": gold} for gold in ("A", "B", "AC")]
     assert load(rows)[2] == Problem("2", "Which?", None, ("x", "y", "z"))
+
+
+def test_two_letters_on_the_first_line_of_a_file_with_no_header(load):
+    assert [problem.gold for problem in load("One?,x,y,z,AC\nTwo?,x,y,z,B\n", "csv")] == [None, "B"]
 
 
 def test_a_run_names_its_ungraded_rows(run, tmp_path, caplog):
@@ -253,6 +261,7 @@ def test_a_decimal_point_is_not_dropped_under_decimal_comma(load):
 @pytest.mark.parametrize(
     ("content", "notice"),
     [
+        ("question,result\nHalf of 8?,4", "if one of result holds answers, pass --gold-column"),
         ("question,answer\nWhich?,B", "line 2: the answer 'B' is a letter, but no options were found"),
         ("question,A,B,answer\nHalf?,2-Jan,1/3,A", "line 2: the option '2-Jan'"),
         ('question,answer\n"Open?,1\nNext?,2\nHalf of 6",3', "line 2: a cell opens a quote"),
@@ -297,11 +306,16 @@ def test_latex_typed_with_one_backslash(load, latex):
         "name\tan\to",
         "It costs $5.\nu is $6.",
         "$$\nu = 3$$",
+        "$\\pi +\ne$",
         "End of page\fthe next",
     ],
 )
 def test_real_tabs_and_line_breaks_stay(load, text):
     assert load([{"question": text}])[0].text == text
+
+
+def test_one_backslash_forgotten_among_doubled_ones(load):
+    assert load(r'{"question": "$\\pi \ne 3$, \\(a \ne b\\)"}')[0].text == r"$\pi \ne 3$, \(a \ne b\)"
 
 
 @pytest.mark.parametrize(

@@ -65,15 +65,16 @@ def _split_at_labels(text: str) -> list[str]:
     if not first or first["name"] not in ("A", "a", "1"):
         return [text]
     name, best = first["name"], [text]
-    names = [str(int(name) + step) if name == "1" else chr(ord(name) + step) for step in range(1, 26)]
+    names = [str(1 + step) if name == "1" else chr(ord(name) + step) for step in range(27)]
     close = re.escape(first["close"].strip()) + (r"(?!\d)" if name + first["close"] == "1." else "")
-    may_skip = 2 if ")" in close else 1  # in `A) 4 B) 5 D) 6`, D is still an option
     for separator in (r"\n[ \t]*", r"[,;|]\s*", r"\s"):
         marks = list(re.finditer(rf"{separator}({re.escape(first['open'])} ?(\w\d?) ?{close})", text))
-        options, start, step = [], 0, 0
-        while found := _next_mark(text, start, marks, names[step : step + may_skip]):
+        # A label with a bracket may be mistyped as the one before it, or as the one after.
+        steps = (1,) if ")" not in close else (1, 2) if separator == r"\s" else (1, 0, 2)
+        options, start, last = [], 0, 0
+        while last < 25 and (found := _next_mark(text, start, marks, [names[last + step] for step in steps])):
             options.append(text[start : found.start()].strip().rstrip(",;|"))
-            start, step = found.start(1), names.index(found[2]) + 1
+            start, last = found.start(1), max(last + 1, names.index(found[2]))
         best = max(best, [*options, text[start:]], key=len)
     return best
 
@@ -96,28 +97,33 @@ def drop_labels(entries: list[Entry]) -> None:
     for entry, marks in labelled:
         # `A. thaliana` and `B. subtilis` look labelled too, so such forms must be the file's habit.
         if usual or (marks[0]["close"] != "." and marks[0]["name"].isalpha()):
-            entry.labels = entry.labels or tuple(mark["name"].upper() for mark in marks)
-            entry.choices = _after(marks)
-            if again := _labels(entry.choices):  # AQuA has `A)A)4`
-                entry.choices = _after(again)
+            names = tuple(mark["name"].upper() for mark in marks)
+            entry.labels = entry.labels or (names if len(set(names)) == len(names) else ())
+            entry.choices = tuple(map(_after, marks))
 
 
-def _after(marks: list[re.Match[str]]) -> tuple[str, ...]:
-    return tuple(mark.string[mark.end() :] for mark in marks)
+def _after(mark: re.Match[str]) -> str:
+    """An option without its label, which AQuA sometimes has twice: `A)A)4`."""
+    again = LABEL.match(mark.string, mark.end())
+    twice = again and again["name"] == mark["name"] and ")" in again["close"]
+    return mark.string[again.end() if again and twice and not _is_reference(again) else mark.end() :]
+
+
+def _is_reference(mark: re.Match[str]) -> bool:
+    return bool(_REFERENCE.match(mark.string, mark.end()))
 
 
 def _labels(choices: tuple[str, ...]) -> list[re.Match[str]]:
-    """Each option's label, if all have one, and they count up from A or from 1 with at most one gap."""
+    """Each option's label, if all have one, and they count up from A or from 1 with at most one slip."""
     marks = []
     for choice in choices:
         if not (mark := LABEL.match(choice)):
             return []
         marks.append(mark)
     ranks = {int(name) if (name := mark["name"].upper()).isdecimal() else ord(name) - ord("@") for mark in marks}
-    most = len(marks) + (")" in marks[0]["close"])
-    if not (min(ranks) == 1 < len(ranks) == len(marks) and max(ranks) <= most):
-        return []
-    return [] if all(_REFERENCE.match(mark.string, mark.end()) for mark in marks) else marks
+    slips = int(")" in marks[0]["close"])
+    counts_up = min(ranks) == 1 < len(ranks) and len(marks) - slips <= len(ranks) and max(ranks) <= len(marks) + slips
+    return marks if counts_up and not all(map(_is_reference, marks)) else []
 
 
 def inline_options(text: str) -> tuple[str, tuple[str, ...]]:

@@ -31,7 +31,7 @@ class Entry:
         self.remark, self.gold, self.damaged = f"the answer {why}", "", damaged
 
 
-def report_golds(name: str, entries: list[Entry]) -> None:
+def report_golds(name: str, entries: list[Entry], unread_columns: list[str]) -> None:
     """Names the rows that will not be graded and those in doubt. Stops if the file's golds are of no use."""
     graded = sum(bool(entry.gold) for entry in entries)
     ungraded = [entry for entry in entries if not entry.gold]
@@ -43,6 +43,9 @@ def report_golds(name: str, entries: list[Entry]) -> None:
         raise InputError(f"{name}, {unusable[0].place}: {unusable[0].remark}")
     if graded:
         _notice(f"{name}: {len(ungraded):,} of {len(entries):,} questions will be answered but not graded", ungraded)
+    elif unread_columns:
+        found = f"{', '.join(unread_columns):.300}"
+        logger.warning("%s: no question will be graded; if one of %s holds answers, pass --gold-column", name, found)
     _notice(f"{name}: check these questions, which will be graded", [it for it in entries if it.gold and it.remark])
 
 

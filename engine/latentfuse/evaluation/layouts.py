@@ -56,7 +56,7 @@ def problems_in(table: Table, settings: DataSettings) -> list[Problem]:
             problems.append(Problem(entry.id, text, entry.gold or None, entry.choices, tolerance))
     except InputError as error:
         raise InputError(f"{table.name}, {entry.place}: {error}") from None
-    report_golds(table.name, entries)
+    report_golds(table.name, entries, columns.unread)
     return problems
 
 
@@ -71,7 +71,8 @@ def _entry(place: str, row: dict[str, Any], columns: Columns) -> Entry:
         values, labels = listed_options(cells[0], columns.options[0]) if len(cells) == 1 else (cells, [])
         entry.choices = option_texts(values)
         entry.labels = tuple(str(label).strip("().").upper() for label in labels)
-        entry.typed_index = isinstance(value, int) and not any(isinstance(it, int | float | Numeral) for it in values)
+        is_integer = value is not None and isinstance(as_list(value)[0], int)
+        entry.typed_index = is_integer and not any(isinstance(it, int | float | Numeral) for it in values)
     if isinstance(value, list):
         golds = dict.fromkeys(filter(None, (text_of(item, columns.golds[0]) for item in value)))
         entry.gold = ", ".join(golds)

@@ -20,6 +20,7 @@ _MISSING = ("nan", "n/a", "na", "null", "-", "?", "tbd", "todo")
 _POWER_OF_TEN = re.compile(r"(?:\\times\s*)?(\\mathrm\{\s*)?10\s*\^\s*(?:\{\s*([-+]?\d+)\s*\}|(\d+))(?(1)\s*\})")
 
 _AMOUNT = re.compile(r"([-+\u2212]?[$€£]? ?)(\d(?:[\d.\s]*\d)?\.?(?:,\d+)?)( ?[%€$£°]?[^\W\d]*)")
+_ACCOUNTANTS_MINUS = re.compile(r"\(\$?(?:[1-9]\d+|\d+\.\d+)\)|\$?\d[\d,.]*-")  # (3) may name an option
 _POINT_GROUPS = re.compile(r"[1-9]\d{0,2}(?:\.\d{3})+")
 
 _MONTH = r"(?:jan|feb|m[aä]r|mrz|apr|ma[yi]|jun|jul|aug|sept?|o[ck]t|nov|de[cz]|ene|abr|ago|dic|janv|févr|avr)"
@@ -29,10 +30,7 @@ _FULL_DATE = re.compile(
     rf"(?:\d\d?[-/.](?:\d\d?|{_MONTH})[-/.](?:19|20)\d\d|\d\d?-{_MONTH}-\d\d|\d{{4}}-\d\d-\d\d)(?:[ T]00?:00[:.0]*)?",
     re.IGNORECASE,
 )
-_ASKS_FOR_DATE = re.compile(
-    r"\b(?:date|birthday|(?:what|which) (?:day|month)|when (?:is|was|did|does|will)|tomorrow|yesterday)\b",
-    re.IGNORECASE,
-)
+_ASKS_FOR_DATE = re.compile(r"\b(?:date|(?:what|which) (?:day|month)|when (?:is|was|did|does|will))\b", re.IGNORECASE)
 REWRITTEN = "looks like a fraction or a range that a spreadsheet such as Excel rewrote as a date"
 
 
@@ -43,7 +41,7 @@ def read_open_golds(entries: list[Entry], table: Table, settings: DataSettings) 
         _take_result(entry)
     _settle_decimal_marks(unusual, table, settings.decimal)
     if settings.gold_format != "text":
-        _leave_out_strays(entries, unusual)
+        _leave_out_strays(entries, unusual, from_spreadsheet=bool(table.delimiter))
 
 
 def _take_result(entry: Entry) -> None:
@@ -99,12 +97,12 @@ def _settle_decimal_marks(entries: list[Entry], table: Table, decimal: str | Non
         )
 
 
-def _leave_out_strays(entries: list[Entry], unusual: list[Entry]) -> None:
+def _leave_out_strays(entries: list[Entry], unusual: list[Entry], *, from_spreadsheet: bool) -> None:
     """Golds that would be graded as wrong whatever the model said."""
     usual = [it.gold for it in islice((it for it in entries if it.gold and not _stray(it)), 1000)]
     numeric = bool(usual) and sum(number(gold) is not None for gold in usual) >= 0.9 * len(usual)
     for entry in unusual:
-        if (stray := _stray(entry)) and (numeric or SHORT_DATE.fullmatch(entry.gold)):
+        if (stray := _stray(entry)) and (numeric or (from_spreadsheet and SHORT_DATE.fullmatch(entry.gold))):
             entry.leave_ungraded(stray, damaged=stray != _prose(entry.gold))
 
 
@@ -115,6 +113,8 @@ def _stray(entry: Entry) -> str | None:
         return f"is {gold}, which marks a missing one; write it, or leave the cell empty"
     if (SHORT_DATE.fullmatch(gold) or _FULL_DATE.fullmatch(gold)) and not _ASKS_FOR_DATE.search(entry.text):
         return f"{gold} {REWRITTEN}; format the column as text and retype it, or pass --gold-format text to keep it"
+    if _ACCOUNTANTS_MINUS.fullmatch(gold):
+        return f"{gold} may be a negative number as accountants write it; put a minus sign first, or no sign"
     if len(_WORD.findall(gold)) > _MOST_WORDS_AMONG_NUMBERS and not _VERDICT.match(gold) and number(gold) is None:
         return _prose(gold)
     return None

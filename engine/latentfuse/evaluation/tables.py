@@ -165,7 +165,8 @@ def _find_header(head: list[tuple[int, list[str]]], question_columns: Collection
             # MMLU's own files have no header: a question, its options and a letter.
             names, letters = set(map(column_name, row)), list(ascii_lowercase[: width - 2])
             is_header = {"a", "b"} <= names and not names.isdisjoint(question_columns)
-            if width > 3 and row[width - 1].lower() in letters and not is_header:
+            golds = re.findall(r"[^\s,]", row[width - 1].lower())
+            if width > 3 and len({*golds} & {*letters}) == len(golds) > 0 and not is_header:
                 return index, ["question", *letters, "answer"]
             break
     candidates = [(index, list(map(column_name, row))) for index, (_, row) in enumerate(head, 1)]

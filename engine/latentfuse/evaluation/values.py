@@ -30,7 +30,7 @@ _SURELY_LATEX = re.compile(
 # These are also what a real tab or line break may precede, so they count only in mid-sentence or in inline mathematics.
 _SHORT_AFTER_TAB = re.compile(r"(?<![^ $({=+*/^-])(?<!  )\t(?=(?:anh?|au|op?)(?![a-zA-Z]))")
 _SHORT_IN_MATH = re.compile(r"\t(?=(?:anh?|au|op?)(?![a-zA-Z]))|\n(?=(?:u|eg?|ot|i)(?![a-zA-Z]))")
-_INLINE_MATH = re.compile(r"\$\$[^$]*\$\$|\$([^$]{1,200})(?<!\s)\$(?!\d)")
+_INLINE_MATH = re.compile(r"\$\$[^$]*\$\$|\$[^$]{1,200}(?<!\s)\$(?!\d)|\\\((?s:.){1,200}?\\\)")
 _BACKSLASH = re.compile(r"(\\(?:[\\'\"abfnrtv\n0-7]|x[\da-fA-F]{2}|u[\da-fA-F]{4}|U[\da-fA-F]{8}))|\\")
 
 
@@ -72,17 +72,17 @@ def text_of(value: Any, column: str | None) -> str:
 def _with_backslashes(text: str) -> str:
     """The LaTeX that was meant, where a command's backslash and first letter were read as an escape."""
 
+    has_backslashes = "\\" in text
+
     def restored(control: re.Match[str]) -> str:
         return _ESCAPES[control[0]]
 
     def in_math(span: re.Match[str]) -> str:
         mended = _SHORT_IN_MATH.sub(restored, span[0])
-        return mended if span[1] and "\n" not in mended else span[0]
+        wrapped = has_backslashes and re.search(r"[^ $(]\n", span[0])  # by a writer who does double backslashes
+        return span[0] if span[0].startswith("$$") or wrapped or "\n" in mended else mended
 
-    mended = _SURELY_LATEX.sub(restored, text)
-    if "\\" in text and mended == text:  # its writer doubles backslashes
-        return text
-    return _INLINE_MATH.sub(in_math, _SHORT_AFTER_TAB.sub(restored, mended))
+    return _INLINE_MATH.sub(in_math, _SHORT_AFTER_TAB.sub(restored, _SURELY_LATEX.sub(restored, text)))
 
 
 def unpacked(value: Any) -> Any:

@@ -1,29 +1,35 @@
 """Compiles the kernels that steps of the published shapes launch, with no GPU, and prints what each needs.
 
-Run as `python compile_for_gpus.py CAPABILITY MODEL...`, in a process without Triton's interpreter.
+Run it in a process without Triton's interpreter. It exits with 1 if a kernel does not fit its card.
+
+    python compile_for_gpus.py                                    # everything, which takes hours
+    python compile_for_gpus.py --cards 86 --dtypes float32 --models Qwen3-8B:1,600 --kernels _matmul
 """
 
+import argparse
 import json
 import re
 import subprocess
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 
+import numpy as np
 import torch
 import triton
+from no_gpu import CARDS, SHAPES, gpu_ops, launches_to
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import JITFunction, create_function_from_signature
+from triton.runtime.jit import create_function_from_signature
 
-from latentfuse_kernels.arguments import Attention, Draws, Layout, Norm, Plan
-from latentfuse_kernels.gpu import BUCKETS, GpuOps, Target
+from latentfuse_kernels.arguments import Attention, Draws, Layout, Norm
+from latentfuse_kernels.gpu import BUCKETS
 
-TARGETS = {80: Target(80, 108, 166_912), 90: Target(90, 132, 232_448)}
-SHAPES = json.loads((Path(__file__).parents[2] / "bench" / "shapes.json").read_text())
+TENSOR_MEMORY_COLUMNS = 512  # on sm_100, whose tensor cores keep their sums there
 
 
-def launch_everything(ops, shape, rows, dtype=torch.bfloat16):
+def launch_everything(ops, shape, rows, dtype):
     def empty(*size, dtype=dtype):
         return torch.empty(size, dtype=dtype, device="meta")
 
@@ -32,14 +38,15 @@ def launch_everything(ops, shape, rows, dtype=torch.bfloat16):
     width, ints, reals = (heads + 2 * kv_heads) * dim, empty(rows, dtype=torch.int32), empty(rows, dtype=torch.float32)
     norm, head_norm = Norm(empty(hidden), 1e-6), Norm(empty(dim), 1e-6) if gemma or kind == "qwen3" else None
     weights = empty(width, hidden), empty(width) if kind == "qwen2" else None, head_norm, head_norm
-    plan = Plan(partials=4096, long_runs=((0, rows, 0, rows),) if rows > BUCKETS[-1] else ())
-    layout, cache = Layout(*[ints] * 5, plan, ints), empty(2, kv_heads, 1000, dim)
+    cache, positions = empty(2, kv_heads, 1000, dim), np.arange(rows, dtype=np.int32)
     table = empty(shape["vocab_size"], hidden)
 
     residual = ops.embed(ints, table, 2.0, reals)
     x = ops.norm(residual, norm)
     for window in {None, shape.get("sliding_window")}:
         layer = Attention(*weights, empty(4096, dim, dtype=torch.float32), heads, kv_heads, dim, 0.1, window)
+        plan = ops.plan(positions, 0 * positions, positions, layer, captured=rows <= BUCKETS[-1])
+        layout = Layout(*[ints] * 5, plan, empty(len(plan.words), dtype=torch.int32))
         mixed = ops.attention(ops.qkv(x, layer, cache, layout), layer, cache, layout)
     ops.add_norm(mixed, empty(hidden, heads * dim), norm if gemma else None, residual, norm)
     gated = ops.gated(x, empty(2 * inner, hidden), "gelu_tanh" if gemma else "silu")
@@ -50,35 +57,55 @@ def launch_everything(ops, shape, rows, dtype=torch.bfloat16):
     ops.update(ops.perturb(residual, 1.0, 2**40, 0, 8)[0], reals, 2**40, 0)
 
 
-def main(capability, models):
-    target = GPUTarget("cuda", capability, 32)
-    backend, seen = make_backend(target), set()
+def needs(built):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(built.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return {
+        "shared": built.metadata.shared,
+        "tensor_memory": built.metadata.tmem_size or 0,
+        "registers": registers,
+        "stack": stack,
+        "overlaps": built.metadata.launch_pdl or bool(re.search("griddepcontrol|cp.async.bulk", built.asm["ptx"])),
+    }
 
-    def compile_instead(kernel, *arguments, grid, warmup, **named):
+
+def compile_steps(capability, dtype, models, kernels):
+    """Prints a line for each build, and returns whether they all fit."""
+    target = GPUTarget("cuda", capability, 32)
+    backend, ops, fitting = make_backend(target), gpu_ops(capability, "meta", True), {}
+
+    def compile_instead(kernel, grid, arguments, named):
         """Specialises the arguments as a launch would."""
         bound, specialisation, options = create_function_from_signature(kernel.signature, kernel.params, backend)(
             *arguments, **named
         )
         options, signature, constants, attributes = kernel._pack_args(backend, named, bound, specialisation, options)
-        if (key := (kernel.__name__, str(specialisation), str(options))) in seen:
+        key = kernel.__name__, str(specialisation), str(options)
+        if key in fitting or not re.search(kernels, kernel.__name__):
             return
-        seen.add(key)
-        built = triton.compile(ASTSource(kernel, signature, constants, attributes), target, options.__dict__)
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            Path(file.name).write_bytes(built.asm["cubin"])
-            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-        registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-        needs = {"shared": built.metadata.shared, "registers": registers, "stack": stack}
-        blocks = {name: value for name, value in named.items() if name.isupper()}
-        print(json.dumps({"kernel": kernel.__name__, **needs, "limit": TARGETS[capability].shared_bytes, **blocks}))
+        used = needs(triton.compile(ASTSource(kernel, signature, constants, attributes), target, options.__dict__))
+        fitting[key] = used["shared"] <= ops.target.shared_bytes and used["tensor_memory"] <= TENSOR_MEMORY_COLUMNS
+        build = {"kernel": kernel.__name__, "card": capability, "dtype": dtype, "fits": fitting[key]}
+        print(json.dumps(build | used | named), flush=True)
 
-    JITFunction.run = compile_instead
-    ops = GpuOps(torch.device("meta"), True, TARGETS[capability])
-    for model in models:
-        name, _, rows = model.partition(":")
-        for count in map(int, rows.split(",")) if rows else (*BUCKETS, 2048):
-            launch_everything(ops, SHAPES[name], count)
+    with launches_to(compile_instead):
+        for model in models:
+            name, _, rows = model.partition(":")
+            name, *changes = name.split("+")
+            shape = SHAPES[name] | {key: int(value) for key, value in (change.split("=") for change in changes)}
+            for count in map(int, rows.split(",")) if rows else (*BUCKETS, 2048):
+                launch_everything(ops, shape, count, getattr(torch, dtype))
+    return all(fitting.values())
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2:] or SHAPES)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--cards", nargs="+", type=int, choices=CARDS, default=CARDS, help="compute capabilities")
+    parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16", "float32"])
+    parser.add_argument("--models", nargs="+", default=SHAPES, help="NAME[+CONFIG_KEY=VALUE...][:ROWS,ROWS...]")
+    parser.add_argument("--kernels", default="", help="a regular expression for the names of those to compile")
+    chosen = parser.parse_args()
+    fits = [compile_steps(*pair, chosen.models, chosen.kernels) for pair in product(chosen.cards, chosen.dtypes)]
+    sys.exit(not all(fits))

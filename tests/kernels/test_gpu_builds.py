@@ -6,8 +6,10 @@ import re
 import runpy
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
+import no_gpu
 import pytest
 import tiny
 import torch
@@ -16,17 +18,75 @@ from torch.utils._python_dispatch import TorchDispatchMode
 gpu = pytest.importorskip("latentfuse_kernels.gpu")
 # One shape for each head size, query group and kind of layer, and one count of rows for each tile.
 MODELS = ["Qwen3-8B:1,32,64,80,128,256,2048", "Qwen2.5-7B-Instruct:16", "gemma-3-12b-it:16"]
+# What takes the most shared memory: heads of 256, alone and in a group of 32, and the tiles for 128 rows and more.
+LARGEST = ["gemma-3-12b-it:600", "gemma-3-12b-it+num_attention_heads=32+num_key_value_heads=1:1"]
+
+
+def run_script(path, *words):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return subprocess.check_output([sys.executable, path, *map(str, words)], env=environment, text=True)
+
+
+def builds_for(*words):
+    """It raises if one does not fit its card."""
+    printed = run_script(Path(__file__).with_name("compile_for_gpus.py"), *words)
+    return [json.loads(line) for line in printed.splitlines()]
 
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_kernels_fit_shared_memory_without_spills(capability):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("compile_for_gpus.py"), str(capability), *MODELS]
-    builds = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
+    builds = builds_for("--cards", capability, "--dtypes", "bfloat16", "--models", *MODELS)
     sources = "".join(path.read_text() for path in Path(gpu.__file__).parent.glob("*.py"))
     launched = set(re.findall(r"^ +(_\w+)\[", sources, re.MULTILINE))
     assert {build["kernel"] for build in builds} == launched
-    assert [build for build in builds if build["stack"] or build["shared"] > build["limit"]] == []
+    assert [build for build in builds if build["stack"] or not build["fits"]] == []
+    assert any(build["overlaps"] for build in builds) == (capability == 90)
+
+
+@pytest.mark.parametrize(
+    ("cards", "dtype", "kernels", "models"),
+    [
+        ([86, 120], "bfloat16", "attend", LARGEST),
+        ([89], "float16", "attend_run|matmul", LARGEST[:1]),
+        ([89], "float32", "attend", LARGEST[1:]),
+        ([100], "bfloat16", "attend|matmul", LARGEST[:1]),
+    ],
+)
+def test_the_largest_kernels_fit_the_other_cards(cards, dtype, kernels, models):
+    builds = builds_for("--cards", *cards, "--dtypes", dtype, "--kernels", kernels, "--models", *models)
+    assert {build["card"] for build in builds} == set(cards)
+    assert [build for build in builds if build["overlaps"] or not build["fits"]] == []
+
+
+@pytest.mark.parametrize("capability", no_gpu.CARDS)
+def test_every_products_stages_fit_shared_memory(capability):
+    target = no_gpu.gpu_ops(capability, "meta", True).target
+    for shape, rows, itemsize in product(no_gpu.SHAPES.values(), [*gpu.BUCKETS, 513, 4096], [2, 4]):
+        hidden, inner, dim = shape["hidden_size"], shape["intermediate_size"], shape["head_dim"]
+        q, kv = shape["num_attention_heads"] * dim, shape["num_key_value_heads"] * dim
+        for n, k in [
+            (q + 2 * kv, hidden),
+            (hidden, q),
+            (2 * inner, hidden),
+            (hidden, inner),
+            (shape["vocab_size"], hidden),
+        ]:
+            for count in {1, gpu.matmul.segments(n, k, target)}:
+                tile = gpu.matmul.choose_tile(rows, n, k, count, itemsize, target)
+                held = tile.m + tile.stages * tile.n if tile.ahead else tile.stages * (tile.m + tile.n)
+                assert held * tile.k * itemsize < target.shared_bytes
+
+
+def test_the_record_of_launches_shows_each_kind_of_step():
+    printed = run_script(Path(__file__).parents[2] / "bench" / "launches.py", "--model", "SmolLM2-360M-Instruct")
+    parts = dict(part.removeprefix("# ").split("\n", 1) for part in printed.strip().split("\n\n"))
+    for title, lines in parts.items():
+        assert "_matmul grid=" in lines and "launch_pdl=True" in lines
+        assert "False" in title or ("cuBLAS" not in lines and "FlashAttention" not in lines)
+    assert parts["prefill of 2000 tokens, batch_invariant=False"].count("FlashAttention") == 2
+    assert parts["prefill of 2000 tokens, batch_invariant=True"].count("_attend_run") == 2
+    assert parts["decode step, batch of 256, batch_invariant=False"].count("graph cuBLAS") == 6
+    assert "graph _embed grid=[16, 1]" in parts["18 tokens with drafts, batch_invariant=False"]
 
 
 def test_flash_attn_4_is_not_taken_for_flash_attn_2(tmp_path, monkeypatch):

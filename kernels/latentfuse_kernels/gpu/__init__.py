@@ -97,7 +97,7 @@ class GpuOps(Ops):
 
     def plan(self, positions: Ints, starts: Ints, shared: Ints, layer: Attention, captured: bool) -> Plan:
         group, half = layer.heads // layer.kv_heads, layer.weight.itemsize == 2
-        tiles = tiling.Tiling.of(group, layer.head_dim, layer.weight.itemsize)
+        tiles = tiling.Tiling.of(layer, self.target)
         return tiling.plan(positions, starts, shared, tiles.queries // group, tiles.keys, half and not captured)
 
     def norm(self, residual: Tensor, norm: Norm) -> Tensor:

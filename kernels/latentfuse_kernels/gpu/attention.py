@@ -130,7 +130,7 @@ def attention(q: Tensor, layer: Attention, cache: Tensor, layout: Layout, target
     """Rows in the plan's long runs come out as zeros."""
     assert layout.plan_words is not None
     group = layer.heads // layer.kv_heads
-    tiling = Tiling.of(group, layer.head_dim, cache.itemsize)
+    tiling = Tiling.of(layer, target)
     capacity = max(min(layout.plan.partials, max(MAX_PARTIALS, len(layer.rotation) // tiling.keys + 1)), 1)
     partial = q.new_empty(capacity, layer.heads, layer.head_dim, dtype=torch.float32)
     weight = q.new_empty(capacity, layer.heads, dtype=torch.float32)  # log2 of each partial's softmax denominator

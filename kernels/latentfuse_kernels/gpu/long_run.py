@@ -54,10 +54,12 @@ def _attend_run(
 
 def attend_run(q: Tensor, layer: Attention, cache: Tensor, slots: Tensor, out: Tensor, target: Target) -> None:
     """Fills `out` [n, heads * D] for the last n rows of the sequence in `slots`."""
-    tiling = Tiling.of(1, layer.head_dim, cache.itemsize)
+    tiling = Tiling.of(layer, target)
     block_d, chunk = tiling.width, tiling.keys
     # Wider results would not fit the registers beside a chunk's scores.
     block_q, block_v = 128, min(block_d, 128 if target.capability == 90 or chunk < 128 else 64)
+    if (block_q * block_d + chunk * (block_d + block_v)) * cache.itemsize >= target.shared_bytes:
+        block_q //= 2  # a head of 256 on a card with 99 KiB
     _attend_run[layer.heads, block_d // block_v, triton.cdiv(len(q), block_q)](
         q,
         cache,
@@ -75,7 +77,7 @@ def attend_run(q: Tensor, layer: Attention, cache: Tensor, slots: Tensor, out: T
         BLOCK_D=block_d,
         BLOCK_V=block_v,
         CHUNK=chunk,
-        num_warps=8,
+        num_warps=block_q // 16,
         num_stages=3,
         **EXACT,
     )

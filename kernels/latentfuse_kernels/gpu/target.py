@@ -2,6 +2,7 @@
 
 On sm_90 a step's kernels are chained by programmatic dependent launch (PDL): each starts while the one before still
 runs, does what needs no activations, and then waits. A kernel must write nothing before it has waited.
+Later cards have the instructions too, but go without: whether their compiled loops keep to the wait is unchecked.
 """
 
 from dataclasses import dataclass
@@ -22,14 +23,12 @@ class Target:
     @classmethod
     def of(cls, device: torch.device) -> "Target":
         card: Any = torch.cuda.get_device_properties(device)
-        if card.major < 8:
-            raise ValueError(f"{card.name} is sm_{card.major}{card.minor}; the kernels need sm_80 or newer")
         return cls(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
 
     @property
     def overlap(self) -> dict[str, bool]:
         """Launch arguments for a kernel that calls `wait`."""
-        return {"PDL": self.capability >= 90, "launch_pdl": self.capability >= 90}
+        return {"PDL": self.capability == 90, "launch_pdl": self.capability == 90}
 
 
 @triton.jit

@@ -11,10 +11,12 @@ from itertools import pairwise
 import numpy as np
 import triton
 
-from latentfuse_kernels.arguments import Ints, Plan
+from latentfuse_kernels.arguments import Attention, Ints, Plan
+from latentfuse_kernels.gpu.target import Target
 
 MAX_PARTIALS = 1 << 14  # a longer step goes through the scratch memory in slabs of rows
 LONG_RUN = 256
+SCRATCH = 16 << 10  # bytes of shared memory left to the compiler, beside a kernel's tiles
 _NO_KEYS = (0, 0, 0)  # a row of padding, or one of a long run
 
 
@@ -27,9 +29,14 @@ class Tiling:
     programs: int = 2  # for each multiprocessor
 
     @classmethod
-    def of(cls, group: int, head_dim: int, itemsize: int) -> "Tiling":
-        queries, width = (max(16, triton.next_power_of_2(size)) for size in (group, head_dim))
-        return cls(queries, min(128 if itemsize == 2 else 32, (32 << 10) // (width * itemsize)), width)
+    def of(cls, layer: Attention, target: Target) -> "Tiling":
+        group, itemsize = layer.heads // layer.kv_heads, layer.weight.itemsize
+        queries, width = (max(16, triton.next_power_of_2(size)) for size in (group, layer.head_dim))
+        keys = min(128 if itemsize == 2 else 32, (32 << 10) // (width * itemsize))
+        # Shared memory holds the queries, a chunk's keys and values, and their scores.
+        while keys > 16 and ((queries + 2 * keys) * width + queries * keys) * itemsize > target.shared_bytes - SCRATCH:
+            keys //= 2
+        return cls(queries, keys, width)
 
 
 def plan(positions: Ints, starts: Ints, shared: Ints, rows_an_item: int, chunk: int, runs_apart: bool) -> Plan:

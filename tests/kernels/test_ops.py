@@ -1,7 +1,12 @@
 """Every backend's ops against the reference, computed in fp32 from the same values, at odd shapes."""
 
+import sys
+from contextlib import nullcontext
 from dataclasses import fields, is_dataclass, replace
+from types import SimpleNamespace
+from unittest.mock import Mock
 
+import no_gpu
 import numpy as np
 import pytest
 import torch
@@ -15,24 +20,30 @@ from latentfuse_kernels.cpu import CpuOps, instruction_sets
 REFERENCE = Ops()
 # A few roundings to the dtype; fp32's allows for another order of summation.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
+# The GPU's default mode and its batch-invariant one, and the card whose tiles each takes where there is no GPU.
+GPU_MODES = {"triton": 90, "triton-invariant": 86}
 
 
 class Backend:
     """Calls an op with its arguments on the backend's device, and its activations in the dtype that it uses."""
 
     def __init__(self, name):
-        self.name, self.device = name, DEVICE if name == "triton" else "cpu"
-        if name == "triton":
+        self.is_gpu, self.device = name in GPU_MODES, DEVICE if name in GPU_MODES else "cpu"
+        self.interpreted = self.is_gpu and DEVICE == "cpu"
+        if self.is_gpu:
             gpu = pytest.importorskip("latentfuse_kernels.gpu")
-            self.ops = gpu.GpuOps(torch.device(DEVICE), True, None if DEVICE == "cuda" else gpu.Target(80, 4, 1 << 17))
+            target = no_gpu.interpreted_target(GPU_MODES[name]) if self.interpreted else None
+            self.ops = gpu.GpuOps(torch.device(DEVICE), name == "triton-invariant", target)
         else:
             self.ops = CpuOps(name)
 
     def activation(self, x):
-        return x if self.name == "triton" else x.float()
+        return x if self.is_gpu else x.float()
 
     def __call__(self, op, *arguments):
-        return getattr(self.ops, op)(*(convert(it, lambda t: t.to(self.device)) for it in arguments))
+        arguments = [convert(it, lambda t: t.to(self.device)) for it in arguments]
+        with no_gpu.as_on_cuda() if self.interpreted else nullcontext():
+            return getattr(self.ops, op)(*arguments)
 
 
 def convert(value, change):
@@ -47,14 +58,14 @@ def reference(op, *arguments):
     )
 
 
-@pytest.fixture(params=[*instruction_sets(), "triton"])
+@pytest.fixture(params=[*instruction_sets(), *GPU_MODES])
 def backend(request):
     return Backend(request.param)
 
 
 @pytest.fixture(params=list(TOLERANCE), ids=str)
 def dtype(request, backend):
-    if request.param == torch.bfloat16 and (backend.name, DEVICE) == ("triton", "cpu"):
+    if request.param == torch.bfloat16 and backend.interpreted:
         pytest.skip("Triton's interpreter computes bf16 wrongly")
     return request.param
 
@@ -156,25 +167,91 @@ def test_qkv_and_attention(backend, dtype, heads, kv_heads, dim, window, extras)
     assert error(backend("attention", q, layer, cache, layout).cpu()[live], expected[live]) < TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim", "window"), [(4, 2, 24, None), (2, 1, 256, 70)])
-def test_a_long_run_attends_as_its_rows_do_in_short_steps(heads, kv_heads, dim, window):
-    backend, rows = Backend("triton"), 260
-    layer = Attention(
-        torch.zeros(1).half(), None, None, None, torch.zeros(400, dim), heads, kv_heads, dim, dim**-0.5, window
-    )
-    q, cache = torch.randn(rows, heads, dim).half(), torch.randn(2, kv_heads, 400, dim).half()
-    slots = np.random.default_rng(0).permutation(400).astype(np.int32)[:330]
+@pytest.mark.parametrize("backend", GPU_MODES, indirect=True)
+def test_many_rows_go_to_cublas_unless_results_must_be_batch_invariant(backend, dtype, monkeypatch):
+    rows, angles = 130, 6 * torch.rand(130, 8)
+    rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
+    layer = Attention(matrix(64, 40, dtype), torch.randn(64).to(dtype), None, None, rotation, 2, 1, 16, 0.25, None)
+    x, layout = torch.randn(rows, 40).to(dtype), runs_layout(backend, layer, [(rows, np.arange(rows, dtype=np.int32))])
+    expected_cache, cache = torch.zeros(2, 1, rows, 16), torch.zeros(2, 1, rows, 16, dtype=dtype, device=backend.device)
+    expected_q = reference("qkv", x, layer, expected_cache, layout)
+    monkeypatch.setattr(torch, "mm", cublas := Mock(wraps=torch.mm))
+    assert error(backend("qkv", x, layer, cache, layout), expected_q) < TOLERANCE[dtype]
+    assert error(cache, expected_cache) < TOLERANCE[dtype]
+    assert cublas.called != backend.ops.batch_invariant
 
-    def layout(count):
-        batch = Batch(rows, rows)
-        batch.add([0] * count, slots)
-        return lay_out(backend, layer, batch, count)
 
-    assert layout(rows).plan.long_runs and not layout(9).plan.long_runs
-    mixed = backend("attention", q, layer, cache, layout(rows))
-    assert error(mixed, reference("attention", q, layer, cache, layout(rows))) < TOLERANCE[torch.float16]
-    if DEVICE == "cuda":  # the interpreter's matrix products round by their shape
-        assert torch.equal(mixed[-9:], backend("attention", q[-9:], layer, cache, layout(9)))
+def test_a_projection_may_pass_the_range_of_float16(backend):
+    """Gemma norms it before it joins the residual stream, which may be beyond that range too."""
+    x, residual = backend.activation(300 * torch.randn(130, 64).half()), 1e5 * torch.randn(130, 48)
+    arguments = x, 300 * matrix(48, 64, torch.float16), norm(48, torch.float16), residual, norm(48, torch.float16)
+    for wanted, actual in zip(reference("add_norm", *arguments), backend("add_norm", *arguments), strict=True):
+        assert error(actual, wanted) < TOLERANCE[torch.float16]
+
+
+def runs_layout(backend, layer, runs):
+    """For each run, its count of rows and its sequence's slots."""
+    batch = Batch(999, 999)
+    for rows, slots in runs:
+        batch.add([0] * rows, slots)
+    return lay_out(backend, layer, batch, len(batch))
+
+
+def attention_inputs(rows, heads, kv_heads, dim, window, dtype=torch.float16):
+    """q, a layer, a pool of 700 slots, and those slots shuffled."""
+    weight, rotation = torch.zeros(1, dtype=dtype), torch.zeros(400, dim)
+    layer = Attention(weight, None, None, None, rotation, heads, kv_heads, dim, 0.8 * dim**-0.5, window)
+    q, cache = torch.randn(rows, heads, dim).to(dtype), torch.randn(2, kv_heads, 700, dim).to(dtype)
+    return q, layer, cache, np.random.default_rng(0).permutation(700).astype(np.int32)
+
+
+@pytest.mark.parametrize("mode", GPU_MODES)
+@pytest.mark.parametrize("shape", [(4, 2, 24, None), (2, 1, 256, 70), (1, 1, 20, 9)], ids=str)
+def test_a_long_run_attends_as_its_rows_do_in_short_steps(mode, shape, monkeypatch):
+    backend, (q, layer, cache, slots) = Backend(mode), attention_inputs(260, *shape)
+    whole, end = (runs_layout(backend, layer, [(rows, slots[:330])]) for rows in (260, 9))
+    gpu = sys.modules["latentfuse_kernels.gpu"]
+    monkeypatch.setattr(gpu, "flash_attention", flash := Mock(wraps=gpu.flash_attention))
+    assert whole.plan.long_runs and not end.plan.long_runs
+    mixed = backend("attention", q, layer, cache, whole)
+    assert error(mixed, reference("attention", q, layer, cache, whole)) < TOLERANCE[torch.float16]
+    assert flash.called == (mode == "triton" and layer.head_dim != 20)  # it takes only multiples of 8
+    if DEVICE == "cuda" and not flash.called:  # the interpreter's matrix products round by their shape
+        assert torch.equal(mixed[-9:], backend("attention", q[-9:], layer, cache, end))
+
+
+@pytest.mark.parametrize("backend", GPU_MODES, indirect=True)
+def test_long_runs_share_a_step_with_short_ones(backend, dtype, monkeypatch):
+    monkeypatch.setattr("latentfuse_kernels.gpu.tiling.LONG_RUN", 16)
+    q, layer, cache, slots = attention_inputs(41, 2, 1, 16, 30, dtype)
+    layout = runs_layout(backend, layer, [(2, slots[:40]), (16, slots[40:56]), (1, slots[60:70]), (22, slots[99:300])])
+    assert len(layout.plan.long_runs) == (0 if dtype == torch.float32 else 2)
+    arguments = q, layer, cache, layout
+    assert error(backend("attention", *arguments), reference("attention", *arguments)) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("backend", GPU_MODES, indirect=True)
+def test_a_large_group_of_large_heads(backend, dtype):
+    """A card with little shared memory takes shorter chunks of keys for it."""
+    q, layer, cache, slots = attention_inputs(1, 17, 1, 256, None, dtype)
+    arguments = q, layer, cache, runs_layout(backend, layer, [(1, slots[:70])])
+    assert error(backend("attention", *arguments), reference("attention", *arguments)) < TOLERANCE[dtype]
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="the other tests run the real package where it is installed")
+@pytest.mark.parametrize("window", [None, 5])
+def test_a_long_run_is_handed_to_the_flash_attn_package(window, monkeypatch):
+    def flash_attn_func(q, k, v, softmax_scale, causal, window_size):
+        [q], [k], [v], (left, right) = q, k, v, window_size
+        return no_gpu.flash_attention(q, k, v, softmax_scale, (left, 0 if causal else right))[None]
+
+    backend, (q, layer, cache, slots) = Backend("triton"), attention_inputs(20, 2, 1, 16, window)
+    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_func=Mock(wraps=flash_attn_func)))
+    monkeypatch.setattr("latentfuse_kernels.gpu.flash.PACKAGE", True)
+    monkeypatch.setattr("latentfuse_kernels.gpu.tiling.LONG_RUN", 16)
+    arguments = q, layer, cache, runs_layout(backend, layer, [(20, slots[:50])])
+    assert error(backend("attention", *arguments), reference("attention", *arguments)) < TOLERANCE[torch.float16]
+    assert sys.modules["flash_attn"].flash_attn_func.called
 
 
 def awkward_logits(vocabulary):

@@ -36,13 +36,23 @@ PASS_ROWS, PASS_SLOTS = 256, 8192
 
 
 class _KernelProducts(TorchFunctionMode):
-    """Sends the reference ops' products to the kernels, which for a few rows on a CPU are far faster than torch."""
+    """Gives the reference ops' products in fp32, and keeps their activations out of float16.
+
+    On a CPU the products go to the kernels, which for a few rows are far faster than torch. Autograd holds a gradient
+    in its tensor's dtype, and small ones vanish in float16, so a cast to it only rounds the values and stays in fp32.
+    """
 
     def __init__(self, ops: Ops) -> None:
         super().__init__()
-        self._project = partial(project, ops)
+        self._ops = ops
+
+    def _project(self, x: Tensor, weight: Tensor) -> Tensor:
+        return project(self._ops, x, weight) if x.is_cpu else torch.mm(x.to(weight.dtype), weight.T, torch.float32)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.to and args[-1] is torch.float16:
+            x = args[0].float()
+            return x + (x.half() - x).detach()
         if function is not F.linear:
             return function(*args, **kwargs or {})
         x, weight, bias = (*args, None)[:3]
@@ -115,7 +125,7 @@ def differentiable_scores(runner: Runner, tables: list[Ints], candidates: Tensor
         return mixed.transpose(1, 2).reshape(count * rows, -1)
 
     head = runner.decoder.weights.head
-    with _KernelProducts(runner.ops) if head.is_cpu else nullcontext():
+    with _KernelProducts(runner.ops) if head.is_cpu or head.dtype == torch.float16 else nullcontext():
         hidden = runner.decoder.forward(candidates.flatten(0, 1).to(head.dtype).float(), Ops(), attend)
     logits = Linear.apply(partial(project, runner.ops), hidden, head)
     return logits.unflatten(0, (count, rows)), hidden.float().unflatten(0, (count, rows))

@@ -14,6 +14,7 @@ MANY_ROWS = 64  # below this a CPU's kernel is faster than torch, and its bits d
 
 def project(ops: Ops, x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T` in fp32, for [rows, inputs] `x`."""
+    x = x.to(weight.dtype) if x.is_cuda else x  # a GPU's kernel takes one dtype for both
     with torch.cuda.device_of(x):
         return ops.logits(x.contiguous(), torch.arange(len(x), dtype=torch.int32, device=x.device), weight)
 
@@ -22,7 +23,7 @@ def wide_product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` in fp32, without a whole fp32 copy of the weights `b`."""
     if b.is_cuda and b.dtype == torch.bfloat16:  # not float16, in which a small `a` would vanish
         return torch.mm(a.bfloat16(), b, torch.float32)
-    if b.is_cpu and not (torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)):
+    if b.is_cpu and not _tracked(a, b):
         return CpuOps().back_project(a, b.contiguous())
     rows = max(BLOCK // b.shape[1], 1)
     total = a.new_zeros(len(a), b.shape[1], dtype=torch.float32)
@@ -52,9 +53,21 @@ class Linear(torch.autograd.Function):
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`. Without bf16 instructions, torch's 16-bit product on a CPU is many times slower than widening."""
-    if b.is_cpu:
+    """`a @ b`, for a gradient `a`, which may be far too small or too large for float16."""
+    if b.dtype == torch.float16:
+        return _scaled_product(a.float(), b) if b.is_cuda and not _tracked(a, b) else wide_product(a, b)
+    if b.is_cpu:  # without bf16 instructions, torch's 16-bit product is many times slower than widening
         native = b.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16")
         if len(a) < MANY_ROWS or not (native or b.dtype == torch.float32):
             return wide_product(a, b)
     return a.to(b.dtype) @ b
+
+
+def _scaled_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` in fp32, on float16 tensor cores. Each row of `a` is first scaled to the top of float16's range."""
+    unit = (a.abs().amax(1, keepdim=True) / 2**15).clamp(min=torch.finfo(torch.float32).tiny)
+    return torch.mm((a / unit).half(), b, torch.float32) * unit
+
+
+def _tracked(a: Tensor, b: Tensor) -> bool:
+    return torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)

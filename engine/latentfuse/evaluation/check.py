@@ -1,5 +1,6 @@
 """Compares the engine with transformers, on the user's own model and hardware."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from latentfuse.runtime.step import Mark
 QUESTION = Question("A shelf holds 14 jars with 6 plums in each. Then 19 plums are eaten. How many are left?")
 NEW_TOKENS = 24
 FP32_ERROR = 1e-4
+ROUNDINGS = 10  # the error allowed, in units of a 16-bit dtype's precision, where transformers overflows in it
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,10 @@ class Finding:
 
 @torch.no_grad()
 def compare(model: str, dtype: str = "auto", device: str = "auto", **options: Any) -> list[Finding]:
-    """Errors are against transformers in fp32. In half precision they may be twice those of transformers' own."""
+    """Errors are against transformers in fp32. In half precision they may be twice those of transformers' own.
+
+    Where its own results are not finite, as Gemma 3's are not in float16, the limit is a fixed one.
+    """
     engine = Engine(model, dtype, device, **{**options, "kv_tokens": 1024})
     has_text = engine.chat.tokenizer is not None
     prompt = engine.chat.ask(QUESTION) if has_text else list(range(3, 67))
@@ -43,19 +48,23 @@ def compare(model: str, dtype: str = "auto", device: str = "auto", **options: An
     del engine, context  # the weights are held once at a time
 
     reference = load_transformers(model, precision).to(place)
-    began = Mark(place)
-    fixed = {"do_sample": False, "repetition_penalty": 1.0, "min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
-    reference.generate(inputs_embeds=inputs[None, : len(prompt)], **fixed)
-    their_seconds = Mark(place).since(began)
     theirs = _results(reference, inputs, len(prompt), candidate)
-    _widen_layer_by_layer(reference)
+    their_time = f"{_seconds(reference, inputs[: len(prompt)]):.2f} s" if theirs[-1].isfinite().all() else "overflows"
+    del reference
+    reference = _widen_layer_by_layer(load_transformers(model, "auto"), place)  # with the weights as they are stored
     exact = _results(reference, inputs.float(), len(prompt), candidate.float())
 
     names = "prefill: hidden states", "decoding: hidden states", "scoring: logits"
     findings = list(_errors(names, ours, theirs, exact, precision))
-    findings.append(_greedy(output.token_ids, theirs[-1], exact[-1]))
-    speed = f"{seconds:.2f} s, transformers {their_seconds:.2f} s"
-    return [*findings, Finding(f"prefill and {NEW_TOKENS} tokens", speed, True)]
+    findings.append(_greedy(output.token_ids, theirs[-1], exact[-1], precision))
+    return [*findings, Finding(f"prefill and {NEW_TOKENS} tokens", f"{seconds:.2f} s, transformers {their_time}", True)]
+
+
+def _seconds(model: Any, prompt: Tensor) -> float:
+    began = Mark(prompt.device)
+    fixed = {"do_sample": False, "repetition_penalty": 1.0, "min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+    model.generate(inputs_embeds=prompt[None], **fixed)
+    return Mark(prompt.device).since(began)
 
 
 def _results(model: Any, inputs: Tensor, prompt: int, candidate: Tensor) -> tuple[Tensor, ...]:
@@ -66,26 +75,45 @@ def _results(model: Any, inputs: Tensor, prompt: int, candidate: Tensor) -> tupl
     return hidden[:prompt], hidden[prompt - 1 :], head(scored[:, prompt:]), head(hidden[prompt - 1 :])
 
 
-def _widen_layer_by_layer(model: Any) -> None:
-    """Compute in fp32 without holding the whole model in it."""
-    body, dtype = model.get_decoder(), model.dtype
+def _widen_layer_by_layer(model: Any, device: torch.device) -> Any:
+    """Makes a model on the host compute in fp32 on `device`, which holds one layer of it at a time."""
+    body, stored = model.get_decoder(), {}
+
+    def widen(module: Any, _: Any) -> None:
+        for parameter in module.parameters():
+            stored[parameter], parameter.data = parameter.data, parameter.data.to(device, torch.float32)
+
+    def restore(module: Any, *_: Any) -> None:
+        for parameter in module.parameters():
+            parameter.data = stored.pop(parameter)
+
+    body.rotary_emb.to(device)
     for module in [*body.layers, body.norm, model.get_output_embeddings()]:
-        module.register_forward_pre_hook(lambda module, _: module.float() and None)
-        module.register_forward_hook(lambda module, *_: module.to(dtype) and None)
+        module.register_forward_pre_hook(widen)
+        module.register_forward_hook(restore)
+    return model
+
+
+def _fixed_limit(dtype: torch.dtype) -> float:
+    return FP32_ERROR if dtype == torch.float32 else ROUNDINGS * torch.finfo(dtype).eps
 
 
 def _errors(names: tuple[str, ...], ours: Any, theirs: Any, exact: Any, dtype: torch.dtype) -> Iterator[Finding]:
+    limit = _fixed_limit(dtype)
     for name, mine, other, truth in zip(names, ours, theirs, exact, strict=False):
         error, their_error = (float((it.float() - truth).norm() / truth.norm()) for it in (mine, other))
         if dtype == torch.float32:
-            yield Finding(name, f"error {error:.1e}, limit {FP32_ERROR:.0e}", error <= FP32_ERROR)
-        else:
+            yield Finding(name, f"error {error:.1e}, limit {limit:.0e}", error <= limit)
+        elif math.isfinite(their_error):
             yield Finding(name, f"error {error:.1e}, transformers {their_error:.1e}", error <= 2 * their_error)
+        else:
+            yield Finding(name, f"error {error:.1e}, limit {limit:.1e}, as transformers overflows", error <= limit)
 
 
-def _greedy(tokens: list[int], their_logits: Tensor, exact_logits: Tensor) -> Finding:
-    """A token may differ from fp32's only where the two lie closer than transformers' own rounding."""
+def _greedy(tokens: list[int], their_logits: Tensor, exact_logits: Tensor, dtype: torch.dtype) -> Finding:
+    """A token may differ from fp32's only where the two lie closer than transformers' rounding, or the fixed limit."""
     shortfall = exact_logits.max(-1).values - exact_logits[range(len(tokens)), tokens]
     rounding = (their_logits.float() - exact_logits).abs().max(-1).values.clamp(min=FP32_ERROR)
+    rounding = rounding.where(rounding.isfinite(), _fixed_limit(dtype) * exact_logits.square().mean(-1).sqrt())
     measured = f"{int((shortfall == 0).sum())} of {len(tokens)} equal to fp32's"
     return Finding("decoding: greedy tokens", measured, bool((shortfall <= 2 * rounding).all()))

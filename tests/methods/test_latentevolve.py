@@ -180,6 +180,7 @@ def test_early_stopping_and_the_threshold(means, rounds, archived):
     method = LatentEvolve(rollouts=2, significance=None, judge=lambda *_: next(scores))
     [solution] = naive.shared_engine().solve(questions(1), method)
     assert (solution.trace["rewards"], solution.trace["archived"]) == (means[:rounds], archived)
+    assert (solution.trace["start_reward"], solution.trace["kept_reward"]) == (means[0], means[rounds - 1])
 
 
 def test_undone_rounds_are_archived_as_they_started(tmp_path):
@@ -188,6 +189,7 @@ def test_undone_rounds_are_archived_as_they_started(tmp_path):
     [solution] = naive.shared_engine().solve(questions(1), learning)
     [episode] = stored(learning)
     assert solution.trace["undone"] and episode.note["quality"] == pytest.approx(0.6)
+    assert solution.trace["start_reward"] == solution.trace["kept_reward"] == pytest.approx(0.6)
     assert np.array_equal(episode.refined, episode.base)
 
 

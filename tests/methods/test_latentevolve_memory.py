@@ -11,7 +11,7 @@ import naive_judging as naive
 import pytest
 import tiny
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from test_latentevolve import questions, scrambled
 
 from latentfuse.methods import LatentEvolve
@@ -116,6 +116,62 @@ def test_a_run_killed_at_every_write_and_in_each_night_resumes(unbroken, engine,
     assert places == {"flush", "night"}
     assert [records[index] for index in range(len(ASKED))] == unbroken[1]
     assert contents(tmp_path) == contents(unbroken[0])
+
+
+def limit_memory(monkeypatch, episodes, error):
+    """Training on more than that many episodes at once runs out of memory, from the second step on."""
+    squared_error, steps = night.squared_error, []
+
+    def limited(weaver, batch, device):
+        if torch.is_grad_enabled():
+            steps.append(len(batch))
+            if len(batch) > episodes and len(steps) > 1:
+                raise error
+        return squared_error(weaver, batch, device)
+
+    monkeypatch.setattr(night, "squared_error", limited)
+    return steps
+
+
+def test_a_night_short_of_memory_trains_the_same_weaver_in_micro_batches(engine, settings, tmp_path, monkeypatch):
+    engine.solve(ASKED[:6], settings.learning(tmp_path / "whole"))
+    with pytest.raises(RuntimeError) as refusal:
+        torch.empty(1 << 60, dtype=torch.uint8)
+    steps = limit_memory(monkeypatch, 2, refusal.value)
+    engine.solve(ASKED[:6], settings.learning(tmp_path / "parts"))
+    assert steps == [5, 5, 4, 2, 2, 1, 2, 2, 1]
+    whole, parts = (load_file(tmp_path / name / "weaver-00000006/maps.safetensors") for name in ("whole", "parts"))
+    assert all(tiny.error(parts[name], whole[name]) < 1e-3 for name in whole)
+
+
+def test_a_night_with_no_memory_fails_in_a_line_and_loses_nothing(unbroken, engine, settings, tmp_path, monkeypatch):
+    learning = settings.learning(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(MemoryError, match=r"^the night ran out of memory.*$"):
+        limit_memory(patch, 0, torch.OutOfMemoryError("CUDA out of memory"))
+        engine.solve(ASKED, learning)
+    assert learning.done == 4
+    assert [record(solution) for solution in engine.solve(ASKED[4:], learning)] == unbroken[1][4:]
+    assert contents(tmp_path) == contents(unbroken[0])
+
+
+def test_a_copy_that_was_killed_starts_again(unbroken, settings, tmp_path, monkeypatch):
+    def killed(descriptor):
+        raise Killed
+
+    inherited = replace(settings, memory=unbroken[0])
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(os, "fsync", killed)
+        inherited.learning(tmp_path)
+    inherited.learning(tmp_path)
+    assert {**contents(tmp_path), "memory.json": 0} == {**contents(unbroken[0]), "memory.json": 0}
+
+
+def test_a_cut_starting_weaver_is_named_before_the_first_question(engine, settings, tmp_path):
+    weights = shutil.copytree(settings.weaver, tmp_path / "weaver") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=r"model\.safetensors does not load"):
+        engine.solve(ASKED, replace(settings, weaver=str(weights.parent)).learning(tmp_path / "memory"))
+    assert summary(tmp_path / "memory")["questions"] == 0
 
 
 def test_continuing_equals_one_run_and_leaves_the_source_alone(unbroken, engine, settings, tmp_path):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from latentfuse.question import Question, Solution
 
@@ -30,6 +30,16 @@ class Learning(ABC):
     """
 
     @property
+    def frozen(self) -> bool:
+        """Whether it learns nothing, so that a question of a committed wave can be answered again."""
+        return False
+
+    @property
+    def blank(self) -> bool:
+        """Whether the folder is known to hold nothing of value, so that a new run may delete it."""
+        return False
+
+    @property
     @abstractmethod
     def done(self) -> int:
         """Questions in the committed waves."""
@@ -49,6 +59,9 @@ class Learning(ABC):
     @abstractmethod
     def keep(self, index: int, solution: Solution) -> Solution:
         """Put on disk what a snapshot's solution teaches, for `commit`, and return the solution without it."""
+
+    def require_kept(self, index: int, trace: dict[str, Any]) -> None:  # noqa: B027
+        """Raise if what `keep` stored for this question of the next wave, whose solution had `trace`, is lost."""
 
     @abstractmethod
     def commit(self, engine: Engine, wave: range) -> None:

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from latentfuse.methods.judge import Judged
-from latentfuse.methods.latentevolve.store import MOST_EPISODES, Store, find_memory
+from latentfuse.methods.latentevolve.store import MOST_EPISODES, Manifest, Store, find_memory
 from latentfuse.methods.learning import Learning, Outcomes
 from latentfuse.methods.settings import setting
 from latentfuse.question import Question
@@ -69,6 +69,12 @@ class LatentEvolve(Judged):
             source = find_memory(self.memory)
             Store(source).require_latents(self.latents)
             object.__setattr__(self, "memory", str(source))
+
+    def reads_weaver(self, total: int) -> bool:
+        """Whether a new memory loads `weaver` within `total` questions: at a night, unless it brought its own."""
+        start = Store(Path(self.memory)).manifest() if self.memory else Manifest(self.latents)
+        learns = self.night and not self.frozen
+        return learns and not start.weaver and start.questions % self.period + total >= self.period
 
     def learning(self, folder: str | os.PathLike[str]) -> Learning:
         """The memory in `folder`, which is created if need be, and which solving with the result adds to."""

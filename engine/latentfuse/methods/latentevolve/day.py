@@ -73,6 +73,8 @@ class Day:
         trace = {"rewards": means, "neighbours": neighbours, "opening_started": model.chat.decode(started)}
         trace |= {**rollouts.trace(tuple(greedy.token_ids), opening), "undone": undone}
         trace |= {"archived": archived, "cycle": self.cycle}
+        if means:
+            trace |= {"start_reward": means[0], "kept_reward": quality}
         if not archived:
             return Solution(answer, trace)
         note = {"id": question.id, "question": question.statement, "length": len(base), "quality": quality}

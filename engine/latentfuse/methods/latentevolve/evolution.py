@@ -1,12 +1,11 @@
 """Days and nights in turn, on one memory's folder."""
 
-import gc
 import hashlib
 import os
-import re
 import shutil
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
 from latentfuse import Engine, Solution
 from latentfuse.methods.head import Head, spread_rows
@@ -14,8 +13,8 @@ from latentfuse.methods.latentevolve import LatentEvolve
 from latentfuse.methods.latentevolve.day import Day, Lesson
 from latentfuse.methods.latentevolve.memory import Memory
 from latentfuse.methods.latentevolve.night import consolidate, require_weaver
-from latentfuse.methods.latentevolve.store import MANIFEST, WEAVER, Manifest, Store, read_episode, write_episodes
-from latentfuse.methods.latentevolve.weaver import Weaver
+from latentfuse.methods.latentevolve.store import MANIFEST, Manifest, Store, read_episode, write_episodes
+from latentfuse.methods.latentevolve.weaver import Weaver, out_of_memory
 from latentfuse.methods.learning import Learning
 from latentfuse.model.checkpoint import Checkpoint
 
@@ -34,10 +33,19 @@ class Evolution(Learning):
         if not (folder / MANIFEST).exists():
             self.store.create(settings.latents, Store(Path(settings.memory)) if settings.memory else None)
         self.store.require_latents(settings.latents)
-        if settings.memory not in (None, self.store.manifest().source, str(folder.resolve())):
+        source = self.store.verified().source
+        if settings.memory not in (None, source, str(folder.resolve())):
             raise ValueError(f"{folder} holds a memory that did not start as {settings.memory}; give another folder")
         self._checkpoint: Checkpoint | None = None
         self._weaver: dict[str, Weaver] = {}  # the loaded one, by its folder's name
+
+    @property
+    def frozen(self) -> bool:
+        return self.settings.frozen
+
+    @property
+    def blank(self) -> bool:
+        return not self.done and os.listdir(self.store.folder) == [MANIFEST]
 
     @property
     def done(self) -> int:
@@ -60,7 +68,15 @@ class Evolution(Learning):
         self._memory.catch_up(manifest)
         if manifest.weaver and manifest.weaver not in self._weaver:
             self._weaver.clear()
-            self._weaver[manifest.weaver] = Weaver.load(self.store.folder / manifest.weaver).to(engine.device)
+            try:
+                self._weaver[manifest.weaver] = Weaver.load(self.store.folder / manifest.weaver).to(engine.device)
+            except RuntimeError as error:
+                if not out_of_memory(error):
+                    raise
+                raise MemoryError(
+                    f"the weaver does not fit beside the KV pool on {engine.device}; "
+                    "lower kv_tokens or gpu_memory_utilization, and run it again"
+                ) from None
         cycle = 1 + manifest.questions // self.settings.period
         return Day(self.settings, self._head, self._memory, self._weaver.get(manifest.weaver or ""), cycle)
 
@@ -72,6 +88,10 @@ class Evolution(Learning):
             path.unlink(missing_ok=True)
         return Solution(**{field.name: getattr(solution, field.name) for field in fields(Solution)})
 
+    def require_kept(self, index: int, trace: dict[str, Any]) -> None:
+        if trace.get("archived"):
+            read_episode(self.store.pending_path(index), 0)
+
     def commit(self, engine: Engine, wave: range) -> None:
         settings, store, old = self.settings, self.store, self._attach(engine)
         if wave.start != old.done:
@@ -82,7 +102,7 @@ class Evolution(Learning):
             if settings.night and new.questions % settings.period == 0:
                 new = self._night(engine, new)
         store.commit(new)
-        self._sweep(new)
+        store.sweep(new)
 
     def _until_night(self, manifest: Manifest) -> int:
         return self.settings.period - manifest.questions % self.settings.period
@@ -123,15 +143,5 @@ class Evolution(Learning):
         old = folder / manifest.weaver if manifest.weaver else None
         with engine.pool_released():
             record = consolidate(self.settings, self._memory, old, folder / name, engine.device)
-            gc.collect()  # the pool needs the memory back, and an optimiser refers to itself
         nights = [*manifest.nights, {"questions": manifest.questions, **record}]
         return replace(manifest, weaver=name if record["kept"] else manifest.weaver, nights=nights)
-
-    def _sweep(self, manifest: Manifest) -> None:
-        """Delete the files that the manifest has left behind, now or before a kill."""
-        folder, first_needed = self.store.folder, {"episodes": manifest.first_file, "pending": manifest.done}
-        for name in os.listdir(folder):
-            if WEAVER.fullmatch(name) and name != manifest.weaver:
-                shutil.rmtree(folder / name)
-            elif (file := re.match(r"(episodes|pending)-(\d{8})\.", name)) and int(file[2]) < first_needed[file[1]]:
-                (folder / name).unlink()

@@ -1,13 +1,15 @@
 """A night: train the weaver on the memory's episodes, and keep it if it is no worse on those held out."""
 
+import gc
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from rich.progress import track
+from safetensors import safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -16,7 +18,7 @@ from latentfuse.methods.head import reproducible
 from latentfuse.methods.latentevolve import LatentEvolve
 from latentfuse.methods.latentevolve.memory import Memory, stack
 from latentfuse.methods.latentevolve.store import Episode
-from latentfuse.methods.latentevolve.weaver import Weaver
+from latentfuse.methods.latentevolve.weaver import Weaver, loading, out_of_memory
 from latentfuse.model.chat import require_folder_or_hub_id
 from latentfuse.question import random_key
 from latentfuse.runtime.memory import free_bytes
@@ -24,20 +26,22 @@ from latentfuse.runtime.memory import free_bytes
 HOLD_OUT_EVERY = 5  # by episode number, so that no night ever trains on what a later one holds out
 HELD_OUT = 128  # the newest of them
 BATCH = 8
+MICRO_BATCHES = (BATCH, 4, 2, 1)  # episodes in one pass: each size is tried if the one before runs out of memory
 OUTPUT_STEP = 0.5  # roughly, the share of a typical shift by which one step can move the output
 
 
 def require_weaver(name: str, device: torch.device, pool: int) -> None:
     """Raise unless `name` is a causal LM that can run beside the KV pool, and train in the pool's bytes too."""
-    try:
+    way_out = "give another causal LM, or night=false"
+    with loading(f"weaver={name}", way_out):
         require_folder_or_hub_id(name)
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         with torch.device("meta"):  # a config may name classes of its own, or an attention kernel on the hub
             model = AutoModelForCausalLM.from_config(config, trust_remote_code=False, attn_implementation="eager")
         size = 4 * model.base_model.num_parameters()
-    except (OSError, ValueError) as error:
-        cause = str(error).splitlines()[0]
-        raise ValueError(f"weaver={name} does not load ({cause}); give another causal LM, or night=false") from None
+    for path in sorted(Path(name).glob("model*.safetensors")):
+        with loading(f"the weaver's {path}", f"restore it, {way_out}"), safe_open(path, "numpy"):
+            pass
     free = free_bytes(device)
     lent, way_out = (pool, "lower gpu_memory_utilization, or give") if device.type == "cuda" else (0, "give")
     if size > free or 4 * size > free + lent:  # weights, gradients and Adam's two moments
@@ -68,27 +72,55 @@ def consolidate(
         return record | {"kept": False}
     train, test = [memory.episode(n) for n in chosen], [memory.episode(n) for n in held_out]
 
+    orders = [draws.sample(train, len(train)) for _ in range(settings.night_epochs)]
+    batches = [batch for order in orders for batch in _split(order, BATCH)]
+
+    def attempt(size: int) -> tuple[float, float]:
+        with reproducible(device):
+            hidden, generator = train[0].base.shape[1], torch.Generator().manual_seed(key)
+            weaver = (Weaver.load(old) if old else Weaver.pretrained(settings.weaver, hidden, generator)).to(device)
+            before = _mean_error(weaver, test, size, device)
+            error = _mean_error(weaver, train[:HELD_OUT], size, device)
+            _train(weaver, batches, size, error, settings.night_lr, device)
+            after = _mean_error(weaver, test, size, device)
+        if after <= before:  # not if training diverged to NaN
+            weaver.save(new)
+        return before, after
+
     console.print(f"Night: training the weaver on {len(train)} episodes.")
-    with reproducible(device):
-        hidden, generator = train[0].base.shape[1], torch.Generator().manual_seed(key)
-        weaver = (Weaver.load(old) if old else Weaver.pretrained(settings.weaver, hidden, generator)).to(device)
-        before = _mean_error(weaver, test, device)
-        batches = [
-            order[first : first + BATCH]
-            for order in (draws.sample(train, len(train)) for _ in range(settings.night_epochs))
-            for first in range(0, len(order), BATCH)
-        ]
-        _train(weaver, batches, _mean_error(weaver, train[:HELD_OUT], device), settings.night_lr, device)
-        after = _mean_error(weaver, test, device)
-    if kept := after <= before:  # not if training diverged to NaN
-        weaver.save(new)
+    before, after = _within_memory(attempt, device)
+    kept = after <= before
     outcome = "the new weaver is kept" if kept else "the new weaver is dropped"
     console.print(f"Night: held-out loss {before:.4g} -> {after:.4g}; {outcome}.")
     return record | {"loss_before": before, "loss_after": after if math.isfinite(after) else None, "kept": kept}
 
 
+def _within_memory(attempt: Callable[[int], tuple[float, float]], device: torch.device) -> tuple[float, float]:
+    """Each attempt starts afresh, since running out of memory can leave an optimiser's step half taken."""
+    for size in MICRO_BATCHES:
+        if size < BATCH:
+            console.print(f"Night: out of memory; starting again with micro-batches of {size}.")
+        try:
+            return attempt(size)
+        except (MemoryError, RuntimeError) as error:
+            if not out_of_memory(error):
+                raise
+        finally:
+            gc.collect()  # the KV pool or the next attempt needs the memory back, and an optimiser refers to itself
+    raise MemoryError(
+        f"the night ran out of memory on {device}, even with one episode at a time. Nothing is lost: free some memory "
+        "and run it again, or start a new run with a smaller weaver or night_lr=0"
+    )
+
+
+def _split(episodes: Sequence[Episode], size: int) -> Iterator[Sequence[Episode]]:
+    return (episodes[first : first + size] for first in range(0, len(episodes), size))
+
+
 @torch.enable_grad()
-def _train(weaver: Weaver, batches: list[list[Episode]], error: float, lr: float, device: torch.device) -> None:
+def _train(
+    weaver: Weaver, batches: list[Sequence[Episode]], size: int, error: float, lr: float, device: torch.device
+) -> None:
     """`error` is an episode's at the start. It sets the scale, as shifts differ a thousandfold between backbones."""
     if not error > 0:
         return
@@ -103,13 +135,13 @@ def _train(weaver: Weaver, batches: list[list[Episode]], error: float, lr: float
     adam = torch.optim.Adam(groups, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(adam, 1.0, 0.0, len(batches))
     for batch in track(batches, "night", console=console, transient=True, disable=not console.is_terminal):
-        (squared_error(weaver, batch, device) / (len(batch) * error)).backward()
+        for part in _split(batch, size):  # the parts' gradients add up to the batch's
+            (squared_error(weaver, part, device) / (len(batch) * error)).backward()
         adam.step()
         adam.zero_grad()
         schedule.step()
 
 
 @torch.no_grad()
-def _mean_error(weaver: Weaver, episodes: Sequence[Episode], device: torch.device) -> float:
-    batches = (episodes[first : first + BATCH] for first in range(0, len(episodes), BATCH))
-    return sum(float(squared_error(weaver, batch, device)) for batch in batches) / len(episodes)
+def _mean_error(weaver: Weaver, episodes: Sequence[Episode], size: int, device: torch.device) -> float:
+    return sum(float(squared_error(weaver, part, device)) for part in _split(episodes, size)) / len(episodes)

@@ -1,5 +1,7 @@
 """The weaver: a small pretrained LM between two linear maps, which learns the shift from base to refined latents."""
 
+import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,17 +9,18 @@ from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 from transformers import AutoModel
 from transformers.utils.logging import set_tqdm_hook
 
-from latentfuse.durable import sync
+from latentfuse.durable import file_digest, naming, replace_file, sync
 from latentfuse.methods.head import spread_rows
-from latentfuse.methods.latentevolve.store import FORMAT
+from latentfuse.methods.latentevolve.store import FORMAT, MAPS, reading, require_weaver_files
 from latentfuse.model.checkpoint import load_transformers
 
-MAPS = "maps.safetensors"
+DIGESTS = "digests.json"  # of the weights, since damage can leave a file as long as it was. An older weaver has none.
 
 
 @contextmanager
@@ -28,6 +31,23 @@ def _no_bars() -> Iterator[None]:
         yield
     finally:
         set_tqdm_hook(hook)
+
+
+def out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch raises a plain RuntimeError."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
+@contextmanager
+def loading(name: str, way_out: str) -> Iterator[None]:
+    """Turns the many errors that transformers has for a damaged checkpoint into one line."""
+    try:
+        yield
+    except Exception as error:
+        if out_of_memory(error):
+            raise
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ValueError(f"{name} does not load ({cause}); {way_out}") from None
 
 
 class Weaver(nn.Module):
@@ -43,7 +63,8 @@ class Weaver(nn.Module):
     @_no_bars()
     def pretrained(cls, name: str, hidden: int, generator: torch.Generator) -> Self:
         """With a zero output map, so that it starts as the identity."""
-        body = load_transformers(name, torch.float32).base_model
+        with loading(f"weaver={name}", "restore its files, and the same command goes on"):
+            body = load_transformers(name, torch.float32).base_model
         with torch.no_grad():  # through the module, which in some families scales its rows
             table = body.get_input_embeddings()
             embeddings = table(spread_rows(torch.arange(table.num_embeddings), 1024))
@@ -58,16 +79,36 @@ class Weaver(nn.Module):
     @classmethod
     @_no_bars()
     def load(cls, folder: Path) -> Self:
-        if not ((folder / MAPS).is_file() and any(folder.glob("model*.safetensors"))):
-            raise ValueError(f"the weaver {folder} is missing or damaged; restore it, or start a new memory")
-        return cls(load_transformers(str(folder), torch.float32, AutoModel), load_file(folder / MAPS))
+        require_weaver_files(folder)
+        with reading(folder / DIGESTS) as path:
+            digests = dict(json.loads(path.read_bytes())) if path.exists() else {}
+        for path in folder.glob("*.safetensors"):
+            with reading(path):
+                if path.name in digests and digests[path.name] != file_digest(path):
+                    raise ValueError("its bytes are not those that were written")
+        with loading(f"the weaver {folder}", "restore it, or start a new memory"):
+            maps = load_file(folder / MAPS)
+            body = load_transformers(str(folder), torch.float32, AutoModel)
+            return cls(body, {name: maps[name] for name in ("bias", "input", "output")})
 
     @_no_bars()
     def save(self, folder: Path) -> None:
-        self.body.save_pretrained(folder)
-        save_file({name: it.detach() for name, it in self.maps.items()}, folder / MAPS, {"format": str(FORMAT)})
-        for path in [*folder.iterdir(), folder]:
-            sync(path)
+        """`folder` must be new. If writing fails, it is removed, so that a full disk gets its space back."""
+        maps = {name: it.detach() for name, it in self.maps.items()}
+        folder.mkdir()
+        try:
+            with naming(folder / "config.json"):
+                self.body.save_pretrained(folder)
+            replace_file(folder / MAPS, [save(maps, {"format": str(FORMAT)})])
+            digests = {path.name: file_digest(path) for path in sorted(folder.glob("*.safetensors"))}
+            replace_file(folder / DIGESTS, [json.dumps(digests)])
+            for path in [*folder.iterdir(), folder]:
+                sync(path)
+        except (OSError, SafetensorError) as error:
+            shutil.rmtree(folder, ignore_errors=True)
+            if isinstance(error, OSError):
+                raise
+            raise OSError(f"{folder / 'model.safetensors'} could not be written: {error}") from None
 
     def forward(self, base: Tensor) -> Tensor:
         """[n, L, hidden] to the same. It reads e and then the L latents, so padding affects only its own rows."""

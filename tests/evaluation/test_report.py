@@ -152,6 +152,34 @@ def test_a_cycle_stands_beside_cot_on_its_own_questions(tmp_path):
     assert second == {"method": "m", "cycle": "2", "n": "2", "accuracy": "100.0"}  # cot lacks one of these
 
 
+def test_undone_rounds_are_counted_and_show_no_gain(tmp_path, capsys):
+    """The first two traces are as 0.3.1 wrote them."""
+    traces = [{"rewards": [0.25, 0.5, 1], "undone": True}, {"rewards": [0.5, 0.75], "undone": False}]
+    traces += [{"rewards": [0.75, 1], "undone": True, "start_reward": 0.75, "kept_reward": 0.75}]
+    cycles = [trace | {"cycle": cycle} for trace, cycle in zip(traces, (1, 2, 1), strict=True)]
+    store(tmp_path / "latentevolve", "latentevolve", [1, 1, 0], traces=cycles)
+    report = Report([tmp_path])
+    assert list(rows(report)["Rewards"][0].values()) == ["latentevolve", "3", "0.500", "0.583", "+0.083", "2"]
+    by_cycle = [(row["first reward"], row["last reward"], row["undone"]) for row in rows(report)["By cycle"]]
+    assert by_cycle == [("0.500", "0.500", "2"), ("0.500", "0.750", "0")]
+    _, steps, progress = charts(report)
+    assert [reward for _, reward in steps.series["latentevolve"]] == pytest.approx([1.5 / 3, 1.75 / 3, 1.75 / 3])
+    assert progress.series["last reward"] == [(1, 0.5), (2, 0.75)]
+    assert main(["report", str(tmp_path)]) == main(["grade", str(tmp_path)]) == 0
+    assert "undone" in capsys.readouterr().out and "<th>undone</th>" in (tmp_path / "report.html").read_text("utf-8")
+    summary = json.loads((tmp_path / "latentevolve/results.json").read_text())["summary"]
+    assert (summary["start_reward"], summary["kept_reward"], summary["undone"]) == (0.5, pytest.approx(1.75 / 3), 2)
+
+
+def test_the_noisy_rewards_of_ltpo_are_never_shown_as_a_gain(tmp_path):
+    store(tmp_path / "old/ltpo", "ltpo", [1], traces=[{"rewards": [1, 2, 5]}])
+    store(tmp_path / "new/ltpo", "ltpo", [1], traces=[{"rewards": [1, 2, 5], "start_reward": 6, "kept_reward": 6}])
+    old, new = Report([tmp_path / "old"]), Report([tmp_path / "new"])
+    assert "Rewards" not in rows(old)
+    assert list(rows(new)["Rewards"][0].values()) == ["ltpo", "1", "6.000", "6.000", "+0.000"]
+    assert [chart.title for report in (old, new) for chart in charts(report)] == ["Accuracy against latency"] * 2
+
+
 class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()

@@ -129,6 +129,14 @@ def test_a_slow_reward_is_in_the_latency_and_loading_is_apart(run, capsys):
     assert "Start-up: load" in capsys.readouterr().out
 
 
+def test_a_dry_run_shows_each_method_s_own_prompt_once(run, capsys):
+    assert run("--method", "cot,ltpo,self-consistency,ltpo-group", "--set", "tokens=2", "--dry-run") == 0
+    _, plain, latent = capsys.readouterr().out.split("The prompt of question")
+    assert "in cot, self-consistency:" in plain and "[latent" not in plain
+    assert "in ltpo, ltpo-group:" in latent and "[latent 1][latent 2]" in latent
+    assert not run.folder.exists()
+
+
 def test_profile_writes_a_timeline(run, capsys):
     assert run("--profile", "--limit", 2) == 0
     assert json.loads(run.samples.with_name("timeline.json").read_text())["traceEvents"]

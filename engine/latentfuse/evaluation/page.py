@@ -11,8 +11,8 @@ import jinja2
 
 from latentfuse.durable import replace_file
 from latentfuse.evaluation.charts import charts
+from latentfuse.evaluation.folder import question_key
 from latentfuse.evaluation.report import Report
-from latentfuse.evaluation.summary import question_key
 
 _SHOWN = ("response", "answer", "correct", "status", "output_tokens", "seconds")
 

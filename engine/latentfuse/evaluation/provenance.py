@@ -15,7 +15,8 @@ from latentfuse.evaluation.layouts import Problem
 from latentfuse.evaluation.settings import EngineSettings, PromptSettings
 from latentfuse.question import CHOICE_INSTRUCTION, OPEN_INSTRUCTION
 
-_SAMPLE_BYTES = 1 << 16
+_SAMPLES, _SAMPLE_BYTES = 64, 1 << 16
+_SAMPLED = ("*.safetensors", "*config.json", "tokenizer.json", "*.jinja")
 
 
 def shared_settings(engine: EngineSettings, prompt: PromptSettings, problems: Sequence[Problem]) -> dict[str, Any]:
@@ -46,6 +47,11 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     return [name for name in old | new if old.get(name) != new.get(name)]
 
 
+def is_sampled_whole(path: Path) -> bool:
+    """Whether the `checkpoint` setting covers every byte of this file of a checkpoint."""
+    return any(map(path.match, _SAMPLED)) and path.stat().st_size <= _SAMPLES * _SAMPLE_BYTES
+
+
 def _plain(value: Any) -> Any:
     """A stand-in for what JSON lacks, the same in every process."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -64,13 +70,15 @@ def _problems_digest(problems: Sequence[Problem]) -> str:
 
 
 def _checkpoint_digest(folder: Path) -> str:
-    """Samples 64 places in each file, which tells a retrained checkpoint from the old one without reading it all."""
+    """Samples some files, so that a retrained checkpoint gets another default folder. Fingerprints cover the rest.
+
+    It is part of the default folder's name, so any change to it would lose users their stored runs.
+    """
     digest = hashlib.sha256()
-    patterns = ("*.safetensors", "*config.json", "tokenizer.json", "*.jinja")
-    for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
+    for path in sorted(path for pattern in _SAMPLED for path in folder.glob(pattern)):
         size = path.stat().st_size
         with open(path, "rb") as file:
-            for offset in range(0, size, max(_SAMPLE_BYTES, size // 64)):
+            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
                 file.seek(offset)
                 digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()[:16]

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from latentfuse.durable import replace_file
+from latentfuse.durable import append, sync
 from latentfuse.evaluation.folder import RunFolder, json_line, locked, stored_methods
 from latentfuse.evaluation.grading import grade
 from latentfuse.evaluation.layouts import Problem
@@ -33,7 +32,7 @@ class Recorder:
     ) -> None:
         self.folder, self.problems, self.on_record = folder, problems, on_record
         self.failed: set[int] = set()
-        self._end = folder.end_of_records()
+        folder.prepare_to_append()
         self._last = time.perf_counter()
         self._broken = False
 
@@ -41,20 +40,19 @@ class Recorder:
         """Returns when all are on disk."""
         writes: deque[Future[None]] = deque()
         # Leaving the pool waits for it, so Ctrl-C keeps the answers that are still being graded.
-        with open(self.folder.samples, "ab") as samples, ThreadPoolExecutor(1, "latentfuse-record") as pool:
-            samples.truncate(self._end)
+        with ThreadPoolExecutor(1, "latentfuse-record") as pool:
             for index, outcome in outcomes:
                 # `elapsed` adds up to the run's wall time, over any number of attempts.
                 self._last, previous = time.perf_counter(), self._last
                 outcome = outcome | {"elapsed": round(self._last - previous, 6)}
-                writes.append(pool.submit(self._write, samples, index, outcome))
+                writes.append(pool.submit(self._write, index, outcome))
                 while writes and (writes[0].done() or len(writes) > _BACKLOG):
                     writes.popleft().result()
             for pending in writes:
                 pending.result()
-            os.fsync(samples.fileno())
+        sync(self.folder.samples)
 
-    def _write(self, samples: IO[bytes], index: int, outcome: Outcome) -> None:
+    def _write(self, index: int, outcome: Outcome) -> None:
         if self._broken:  # nothing may follow half a line
             return
         self._broken, problem = True, self.problems[index]
@@ -62,13 +60,11 @@ class Recorder:
         if "error" in outcome:
             record |= outcome
             self.failed.add(index)
-            with open(self.folder.errors, "a", encoding="utf-8") as errors:
-                errors.write(json_line(record))
+            append(self.folder.errors, json_line(record))
         else:
             record |= {"choices": problem.choices, "gold": problem.gold, "tolerance": problem.tolerance}
             record |= graded(problem, outcome) | outcome
-            self._end += samples.write(json_line(record).encode())
-            samples.flush()
+            append(self.folder.samples, json_line(record))
         self._broken = False
         self.on_record(record)
 
@@ -77,18 +73,18 @@ def grade_again(directory: Path) -> int:
     """Grades a stored run's responses with this release's grader. Returns how many grades changed."""
     changed = 0
 
-    def line(record: dict[str, Any]) -> str:
+    def regraded(record: dict[str, Any]) -> dict[str, Any]:
         nonlocal changed
         problem = Problem(record["id"], record["question"], record["gold"], record["choices"], record["tolerance"])
         new = record | graded(problem, record)
         changed += any(new[name] != record[name] for name in ("answer", "correct", "status"))
-        return json_line(new)
+        return new
 
     folders = [folder for seeds in stored_methods(directory) for folder in seeds]
     root = folders[0].path.parent  # where `run` holds its lock
     with locked(root.parent if (root / "results.json").exists() else root):
         for folder in folders:
             folder.results()  # refuses a newer format before anything is rewritten
-            replace_file(folder.samples, map(line, folder.records()))
+            folder.rewrite(regraded)
             write_summary(folder)
     return changed

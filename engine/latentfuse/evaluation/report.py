@@ -16,6 +16,8 @@ from latentfuse.methods.settings import suggestion
 
 BASELINE = "cot"
 _CYCLES = "Means. Each cycle has other questions, so read its accuracy beside {}'s on the same ones."
+_REWARDS = "The mean reward of the latents that a method started from, and of those that it answered from."
+_UNDONE = " A question whose rounds were undone keeps its first reward."
 _LATENCY = {
     "batched": "Batched latency includes waiting for other questions; --concurrency 1 measures latency alone.",
     "mixed": "Mixed latency: the run was resumed with another --concurrency.",
@@ -70,9 +72,12 @@ class Report:
 
         modes = dict.fromkeys(summary.get("latency") for summary in self.summaries.values())
         cycles = [self._cycle(tally, cycle, means) for tally in self.tallies for cycle, means in tally.cycles.items()]
+        rewards = [row for row in rows(_rewards) if len(row) > 1]
+        undone = _UNDONE if any("undone" in row for row in rewards) else ""
         return [
             Section("Accuracy", rows(self._accuracy), "In per cent, with 95% intervals."),
-            *([Section("By cycle", cycles, _CYCLES.format(self.baseline))] if cycles else []),
+            *([Section("Rewards", rewards, _REWARDS + undone)] if rewards else []),
+            *([Section("By cycle", cycles, _CYCLES.format(self.baseline) + undone)] if cycles else []),
             Section("Answers", rows(_answers), "Tokens are means a question."),
             Section("Speed", rows(_speed), " ".join(_LATENCY[mode] for mode in modes if mode in _LATENCY)),
             Section("Time by phase", rows(_phases), "Mean seconds a question. Start-up is in none of these figures."),
@@ -94,6 +99,8 @@ class Report:
         questions, baseline = tally.cycle_questions[cycle], self.baselines[tally]
         cells = {"method": tally.label, "cycle": str(cycle), "n": f"{len(questions):,}"}
         cells |= {name: f"{means[name]:.3f}" for name in ("first reward", "last reward") if name in means}
+        if cycle in tally.cycle_undone:
+            cells["undone"] = f"{tally.cycle_undone[cycle]:,}"
         if graded := questions & tally.scores.keys():
             cells["accuracy"] = f"{100 * means['accuracy']:.1f}"
             if baseline and baseline is not tally and graded <= baseline.scores.keys():
@@ -114,6 +121,8 @@ class Report:
                 yield f"{tally.label}: {missing:,} of the questions have no gold answer, and are left out of accuracy."
             if unreadable := tally.totals["unreadable_verdicts"]:
                 yield f"{tally.label}: {unreadable:,.0f} written verdicts said neither Yes nor No, and scored 0.5."
+            for change in dict.fromkeys(change for run in tally.runs for change in run.get("accepted_changes", ())):
+                yield f"{tally.label} has answers from before a change to {change}."
             seeds = [run["settings"] | run["method_settings"] | {"seed": None} for run in tally.runs]
             if changed := {name: None for other in seeds[1:] for name in differences(seeds[0], other)}:
                 yield f"The seeds of {tally.label} differ in {', '.join(changed)}."
@@ -125,6 +134,8 @@ class Report:
                 yield from _unlike(tally, first, lambda run: run["settings"] | _conditions(run))
                 twin = next(other for other in self.tallies if other.results["method"] == tally.results["method"])
                 yield from _unlike(tally, twin, lambda run: run["method_settings"])
+                yield from _other_files(tally, first, ["model"])
+                yield from _other_files(tally, twin, ["weaver", "memory", "code"])
 
     def show(self) -> None:
         from rich import box
@@ -161,6 +172,15 @@ def _unlike(tally: Tally, other: Tally, part: Callable[[dict[str, Any]], dict[st
         yield f"{tally.label} differs from {other.label} in its settings: {listed}."
 
 
+def _other_files(tally: Tally, other: Tally, kinds: list[str]) -> Iterator[str]:
+    """What the settings do not show: the same model, weaver, memory or code by name, with other content."""
+    ours, theirs = (it.results.get("fingerprints", {}) for it in (tally, other))
+    if tally.results["settings"]["model"] == other.results["settings"]["model"]:
+        for kind in kinds:
+            if kind in ours and kind in theirs and ours[kind] != theirs[kind]:
+                yield f"{tally.label} and {other.label} ran with different versions of the {kind}."
+
+
 def _percent(value: float, interval: tuple[float, float], sign: str = "") -> str:
     middle, low, high = (f"{100 * share:{sign}.1f}" for share in (value, *interval))
     return f"{middle} [{low}, {high}]"
@@ -168,6 +188,15 @@ def _percent(value: float, interval: tuple[float, float], sign: str = "") -> str
 
 def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:#.3g}"
+
+
+def _rewards(_: Tally, summary: dict[str, Any]) -> dict[str, str]:
+    cells = {}
+    if "rewarded" in summary:
+        start, kept = summary["start_reward"], summary["kept_reward"]
+        cells = {"n": f"{summary['rewarded']:,}", "start reward": f"{start:.3f}", "kept reward": f"{kept:.3f}"}
+        cells["gain"] = f"{kept - start:+z.3f}"
+    return cells | ({"undone": f"{summary['undone']:,}"} if "undone" in summary else {})
 
 
 def _answers(_: Tally, summary: dict[str, Any]) -> dict[str, str]:

@@ -5,15 +5,19 @@ from __future__ import annotations
 import hashlib
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from latentfuse.console import console
-from latentfuse.evaluation import provenance
+from latentfuse.durable import naming
+from latentfuse.evaluation import provenance, resuming
 from latentfuse.evaluation.cluster import Cluster, check_cluster, started
+from latentfuse.evaluation.fingerprints import Digests, Source, method_sources, model_source
 from latentfuse.evaluation.folder import ATTEMPT, RunFolder, locked, method_folder
 from latentfuse.evaluation.layouts import Problem
 from latentfuse.evaluation.progress import progress
@@ -55,6 +59,7 @@ class Run:
         self.shared = provenance.shared_settings(engine, prompt, self.problems)
         self.method_settings = {name: provenance.method_settings(method) for name, method in methods.items()}
         self.directory = Path(run.output_dir).expanduser() if run.output_dir else self._default_directory()
+        self.digests = Digests(self.directory / ".digests.json")
         self.jobs = [self._job(name, methods[name], repeat) for repeat in range(run.repeats) for name in methods]
 
     def question(self, index: int, prompt: PromptSettings) -> Question:
@@ -74,28 +79,40 @@ class Run:
     def preview(self) -> None:
         """Prints what would run. Loads no weights, and writes nothing."""
         to_run = {job.label: len(self.missing(job)) for job in self.jobs}
+        for job in self.jobs:
+            if to_run[job.label] < len(self.problems):
+                self._provenance(job)
 
+        from latentfuse.methods.preview import first_prompt
         from latentfuse.model.chat import Chat
 
         require_room(self.engine.model, self.shortest())
-        prompt = Chat.load(self.shared["model"]).render(self.question(0, self.prompt))
+        chat, users = Chat.load(self.shared["model"]), defaultdict(list)
+        for job in self.jobs[: len(self.method_settings)]:  # the first seed's
+            users[first_prompt(job.method, self.question(0, self.prompt), chat)].append(job.results["method"])
         settings = {"methods": self.method_settings, **self.shared, "device": self.engine.device, **self.execution}
         settings |= {"data": asdict(self.data), "output_dir": str(self.directory), "to_run": to_run}
         print(json.dumps(settings, indent=2))
-        print(f"\nThe prompt of question {self.problems[0].id!r}, whose gold answer is {self.problems[0].gold!r}:\n")
-        print(prompt)
+        heading = f"The prompt of question {self.problems[0].id!r}, whose gold answer is {self.problems[0].gold!r}"
+        for prompt, names in users.items():
+            print(f"\n{heading}, in {', '.join(names)}:\n")
+            print(prompt)
 
     def complete(self) -> int:
         """Answers what is missing. Returns the number of questions that failed."""
         with locked(self.directory), ExitStack() as stack:
             missing = [self.missing(job) for job in self.jobs]
+            provenances = [self._provenance(job) for job in self.jobs]
+            self.digests.save()
             due = [learning_is_due(job.method, job.folder, len(self.problems)) for job in self.jobs]
             self._announce(sum(map(len, missing)))
             failures, worker = 0, None
-            for job, indices, learns in zip(self.jobs, missing, due, strict=True):
+            for job, indices, learns, known in zip(self.jobs, missing, due, provenances, strict=True):
+                if len(indices) < len(self.problems):
+                    job.folder.update_results(**known)
                 if indices or learns:
                     worker = worker or self._start(stack)
-                    failures += self._answer(job, indices, worker)
+                    failures += self._answer(replace(job, results=job.results | known), indices, worker)
                 job.folder.sort()
                 write_summary(job.folder)
             return failures
@@ -103,20 +120,29 @@ class Run:
     def missing(self, job: Job) -> list[int]:
         """The questions that the job's folder lacks. Refuses a folder with answers under other settings."""
         done = {record["index"] for record in job.folder.records()}
+        job.folder.failures()  # refuses a damaged file before the model loads
         if done:
-            stored = job.folder.results()
-            old, new = (run["settings"] | run["method_settings"] for run in (stored, job.results))
-            names = provenance.differences(old, new)
-            if "questions" in names:  # say why, where an option explains it
-                old, new = stored["data"] | old, job.results["data"] | new
-                names = provenance.differences(old, new)
-            if names:
-                listed = "; ".join(f"{name} was {old.get(name)!r} and is now {new.get(name)!r}" for name in names)
-                raise InputError(
-                    f"{job.folder.path} holds answers under other settings: {listed}. "
-                    "Restore them to resume, or give another --output-dir"
-                )
+            resuming.require_same_settings(job.folder, job.results)
         return [index for index in range(len(self.problems)) if index not in done]
+
+    @cached_property
+    def _model(self) -> Source | None:
+        return model_source(self.shared["model"], sampled=True)
+
+    def _provenance(self, job: Job) -> dict[str, Any]:
+        """The fields of results.json that say which files were used. Refuses answers that came from others."""
+        sources = {"model": self._model, **method_sources(job.method, len(self.problems))}
+        known = {"settings": job.results["settings"], "fingerprints": resuming.fingerprints(sources, self.digests)}
+        if not any(job.folder.records()):
+            return known
+        stored, changes = job.folder.results(), resuming.changes(job.folder, known, sources)
+        if changes and not self.settings.accept_changes:
+            raise InputError(
+                f"{job.folder.path} holds answers from before a change to {' and '.join(changes)}. "
+                "Give another --output-dir to start again, or --accept-changes to keep those answers and go on"
+            )
+        known["fingerprints"] = stored.get("fingerprints", {}) | known["fingerprints"]  # some may be out of reach
+        return known | {"accepted_changes": [*stored.get("accepted_changes", ()), *changes]}
 
     def _default_directory(self) -> Path:
         """The same for the same command, so that it resumes, and another for other settings."""
@@ -160,7 +186,8 @@ class Run:
         total = len(self.problems)
         if indices:
             self._note_attempt(job, total - len(indices), worker)
-        failed_before = job.folder.take_failures()
+        failed_before = job.folder.failures()
+        job.folder.errors.unlink(missing_ok=True)
         worker.begin(job.method, self.settings.concurrency, job.folder.memory)
         with self._profiled(job, worker), progress(job.label, total, total - len(indices)) as advance:
             recorder = Recorder(job.folder, self.problems, advance)
@@ -170,13 +197,12 @@ class Run:
         return len(recorder.failed)
 
     def _note_attempt(self, job: Job, done: int, worker: Worker | Cluster) -> None:
-        earlier = []
+        stored, earlier = job.folder.results() if done else {}, []
         if done:
-            stored = job.folder.results()
             attempts = [*stored["earlier_attempts"], {name: stored[name] for name in ATTEMPT}]
             earlier = [attempt for attempt in attempts if attempt["resumed_at"] < done]  # those that answered some
         attempt = {"execution": self.execution, **worker.describe(), "versions": provenance.versions()}
-        job.folder.write_results(job.results | attempt | {"resumed_at": done, "earlier_attempts": earlier})
+        job.folder.write_results(stored | job.results | attempt | {"resumed_at": done, "earlier_attempts": earlier})
 
     @contextmanager
     def _profiled(self, job: Job, worker: Worker | Cluster) -> Iterator[None]:
@@ -184,7 +210,10 @@ class Run:
             yield
             return
         path = job.folder.path / "timeline.json"
-        with worker.engine.profile(path):
+        with ExitStack() as profile:
+            profile.enter_context(worker.engine.profile(path))
             yield
+            with naming(path):
+                profile.close()  # which writes the file
         phases = ", ".join(f"{name} {seconds:.3f} s" for name, seconds in worker.engine.phase_seconds().items())
         console.print(f"{job.label}: the engine's time by phase: {phases}. Open {path} in Perfetto.")

@@ -91,6 +91,7 @@ class RunSettings(Options):
     concurrency: int | None = setting(None, "questions in flight on each engine; 1 measures latency alone", least=1)
     workers: int = setting(1, "engines, each with one GPU or a share of the cores", least=1, most=1024)
     ray_address: str | None = setting(None, "run the workers on this existing Ray cluster", metavar="HOST:PORT")
+    accept_changes: bool = setting(False, "resume although the files of the model, a memory or your code have changed")
     profile: bool = setting(False, "write a Perfetto timeline for each method, and print the engine's time by phase")
     dry_run: bool = setting(False, "print the first prompt and the effective settings, and stop")
 

@@ -8,13 +8,12 @@ from math import isfinite
 from statistics import fmean, quantiles, stdev
 from typing import Any
 
-from latentfuse.evaluation.folder import RunFolder
+from latentfuse.evaluation.folder import RunFolder, question_key
 from latentfuse.evaluation.intervals import paired, wilson
 
 
-def question_key(record: dict[str, Any]) -> int:
-    """Equal for the same question in two runs, within one process."""
-    return hash((record["id"], record["question"], *record["choices"]))
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and isfinite(value)
 
 
 class Tally:
@@ -32,8 +31,14 @@ class Tally:
         self.seed_accuracies: list[float] = []  # of the seeds that are complete
         self._cycles: defaultdict[int, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         self.cycle_questions: defaultdict[int, set[int]] = defaultdict(set)
+        self.cycle_undone: Counter[int] = Counter()
         self._reward_rises: defaultdict[int, float] = defaultdict(float)
         self._rewarded = 0
+        self._ends: list[tuple[float, float]] = []  # each question's start and kept reward
+        self._undone: list[bool] = []  # of the questions whose rounds could be
+        # The paper's LTPO scores one random perturbation a step, and shrinks it as it goes. So its rewards rise
+        # though the vectors stay where they are. A subclass has another name, and the same settings.
+        self._noisy = self.results["method"] == "ltpo" or {"sigma", "decay"} <= self.results["method_settings"].keys()
         verdicts: defaultdict[int, list[bool]] = defaultdict(list)
         for folder, results in zip(folders, self.runs, strict=True):
             before, graded = len(self.seconds), []
@@ -56,9 +61,17 @@ class Tally:
             self.phases[name] += seconds
         if isinstance(unreadable := record["trace"].get("unreadable_verdicts"), int):
             self.totals["unreadable_verdicts"] += unreadable
-        rewards, cycle = record["trace"].get("rewards"), record["trace"].get("cycle")
-        if not isinstance(rewards, list) or not all(isinstance(r, int | float) and isfinite(r) for r in rewards):
+        trace, cycle = record["trace"], record["trace"].get("cycle")
+        rewards, undone = trace.get("rewards"), trace.get("undone")
+        if self._noisy or not isinstance(rewards, list) or not all(map(_is_number, rewards)):
             rewards = []  # a user's method may mean something else by that name
+        if undone is True:
+            rewards = rewards[:1] * len(rewards)  # it answered from where it started
+        ends: Any = (trace.get("start_reward"), trace.get("kept_reward"))
+        if not all(map(_is_number, ends)):  # older records of a method with rounds have them in `rewards` alone
+            ends = (rewards[0], rewards[-1]) if rewards and (undone is not None or cycle is not None) else None
+        self._ends += [ends] if ends else []
+        self._undone += [undone] if isinstance(undone, bool) else []
         self._rewarded += bool(rewards)
         for step, (reward, before) in enumerate(zip(rewards, [0, *rewards], strict=False)):
             self._reward_rises[step] += reward - before
@@ -66,12 +79,18 @@ class Tally:
             self.cycle_questions[cycle].add(question_key(record))
             series = self._cycles[cycle]
             series["accuracy"] += [] if record["correct"] is None else [record["correct"]]
-            series["first reward"] += rewards[:1]
-            series["last reward"] += rewards[-1:]
+            if ends:
+                series["first reward"].append(ends[0])
+                series["last reward"].append(ends[1])
+            if isinstance(undone, bool):
+                self.cycle_undone[cycle] += undone
 
     @property
     def reward_by_step(self) -> list[float]:
-        """The mean reward. A question that stopped early keeps its last, so that every step has the same questions."""
+        """The mean reward. A question that stopped early keeps its last, so that every step has the same questions.
+
+        One whose rounds were undone stays at its first.
+        """
         means = [0.0]
         for step in range(len(self._reward_rises)):
             means.append(means[-1] + self._reward_rises[step] / self._rewarded)
@@ -104,6 +123,11 @@ class Tally:
             summary |= {"accuracy": accuracy, "accuracy_interval": wilson(accuracy, len(self.scores))}
         if len(self.seed_accuracies) > 1:
             summary |= {"seeds": len(self.seed_accuracies), "seed_deviation": stdev(self.seed_accuracies)}
+        if self._ends:
+            start, kept = map(fmean, zip(*self._ends, strict=True))
+            summary |= {"rewarded": len(self._ends), "start_reward": start, "kept_reward": kept}
+        if self._undone:
+            summary["undone"] = sum(self._undone)
         if not count:
             return summary
         percentiles = quantiles(self.seconds * (2 if count == 1 else 1), n=100, method="inclusive")

@@ -62,6 +62,8 @@ class Evolution(Learning):
         if nights and not self._weaver:
             name = str(self.store.folder / manifest.weaver) if manifest.weaver else settings.weaver
             require_weaver(name, engine.device, engine.scheduler.runner.kv.nbytes)
+        if manifest.done < total:
+            self.snapshot(engine)  # a weaver that is damaged, or does not fit, is no fault of the first questions
 
     def snapshot(self, engine: Engine) -> Day:
         manifest = self._attach(engine)

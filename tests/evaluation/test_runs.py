@@ -131,7 +131,7 @@ def test_a_slow_reward_is_in_the_latency_and_loading_is_apart(run, capsys):
 
 def test_a_dry_run_shows_each_method_s_own_prompt_once(run, capsys):
     assert run("--method", "cot,ltpo,self-consistency,ltpo-group", "--set", "tokens=2", "--dry-run") == 0
-    _, plain, latent = capsys.readouterr().out.split("The prompt of question")
+    _, latent, plain = capsys.readouterr().out.split("The prompt of question")
     assert "in cot, self-consistency:" in plain and "[latent" not in plain
     assert "in ltpo, ltpo-group:" in latent and "[latent 1][latent 2]" in latent
     assert not run.folder.exists()

@@ -78,9 +78,9 @@ class Report:
             Section("Accuracy", rows(self._accuracy), "In per cent, with 95% intervals."),
             *([Section("Rewards", rewards, _REWARDS + undone)] if rewards else []),
             *([Section("By cycle", cycles, _CYCLES.format(self.baseline) + undone)] if cycles else []),
-            Section("Answers", rows(_answers), "Tokens are means a question."),
+            Section("Answers", rows(_answers), "Token counts are averages per question."),
             Section("Speed", rows(_speed), " ".join(_LATENCY[mode] for mode in modes if mode in _LATENCY)),
-            Section("Time by phase", rows(_phases), "Mean seconds a question. Start-up is in none of these figures."),
+            Section("Time by phase", rows(_phases), "Mean seconds per question. Start-up is in none of these figures."),
         ]
 
     def _accuracy(self, tally: Tally, summary: dict[str, Any]) -> dict[str, str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from latentfuse.evaluation.fingerprints import Digests, Source
+from latentfuse.evaluation.fingerprints import Source
 from latentfuse.evaluation.folder import RunFolder
 from latentfuse.evaluation.provenance import differences
 from latentfuse.evaluation.settings import InputError
@@ -25,10 +25,6 @@ def require_same_settings(folder: RunFolder, results: dict[str, Any]) -> None:
             f"{folder.path} holds answers under other settings: {listed}. "
             "Restore them to resume, or give another --output-dir"
         )
-
-
-def fingerprints(sources: Mapping[str, Source | None], digests: Digests) -> dict[str, dict[str, str]]:
-    return {kind: digests.of(source) for kind, source in sources.items() if source}
 
 
 def changes(folder: RunFolder, results: dict[str, Any], sources: Mapping[str, Source | None]) -> list[str]:

@@ -79,9 +79,7 @@ class Run:
     def preview(self) -> None:
         """Prints what would run. Loads no weights, and writes nothing."""
         to_run = {job.label: len(self.missing(job)) for job in self.jobs}
-        for job in self.jobs:
-            if to_run[job.label] < len(self.problems):
-                self._provenance(job)
+        self._provenances([job for job in self.jobs if to_run[job.label] < len(self.problems)])
 
         from latentfuse.methods.preview import first_prompt
         from latentfuse.model.chat import Chat
@@ -94,7 +92,7 @@ class Run:
         settings |= {"data": asdict(self.data), "output_dir": str(self.directory), "to_run": to_run}
         print(json.dumps(settings, indent=2))
         heading = f"The prompt of question {self.problems[0].id!r}, whose gold answer is {self.problems[0].gold!r}"
-        for prompt, names in users.items():
+        for prompt, names in sorted(users.items(), key=lambda item: -len(item[0])):  # the plain prompt last
             print(f"\n{heading}, in {', '.join(names)}:\n")
             print(prompt)
 
@@ -102,7 +100,7 @@ class Run:
         """Answers what is missing. Returns the number of questions that failed."""
         with locked(self.directory), ExitStack() as stack:
             missing = [self.missing(job) for job in self.jobs]
-            provenances = [self._provenance(job) for job in self.jobs]
+            provenances = self._provenances(self.jobs)
             self.digests.save()
             due = [learning_is_due(job.method, job.folder, len(self.problems)) for job in self.jobs]
             self._announce(sum(map(len, missing)))
@@ -129,20 +127,25 @@ class Run:
     def _model(self) -> Source | None:
         return model_source(self.shared["model"], sampled=True)
 
-    def _provenance(self, job: Job) -> dict[str, Any]:
-        """The fields of results.json that say which files were used. Refuses answers that came from others."""
-        sources = {"model": self._model, **method_sources(job.method, len(self.problems))}
-        known = {"settings": job.results["settings"], "fingerprints": resuming.fingerprints(sources, self.digests)}
-        if not any(job.folder.records()):
-            return known
-        stored, changes = job.folder.results(), resuming.changes(job.folder, known, sources)
-        if changes and not self.settings.accept_changes:
+    def _provenances(self, jobs: Sequence[Job]) -> list[dict[str, Any]]:
+        """Each job's fields of results.json that say which files it uses. Refuses answers that came from others."""
+        found, changed = [], []
+        for job in jobs:
+            sources = {"model": self._model, **method_sources(job.method, len(self.problems))}
+            digests = {kind: self.digests.of(source) for kind, source in sources.items() if source}
+            known: dict[str, Any] = {"settings": job.results["settings"], "fingerprints": digests}
+            if any(job.folder.records()):
+                stored, changes = job.folder.results(), resuming.changes(job.folder, known, sources)
+                known["fingerprints"] = stored.get("fingerprints", {}) | digests  # some may be out of reach for now
+                known["accepted_changes"] = [*stored.get("accepted_changes", ()), *changes]
+                changed += changes
+            found.append(known)
+        if changed and not self.settings.accept_changes:
             raise InputError(
-                f"{job.folder.path} holds answers from before a change to {' and '.join(changes)}. "
+                f"{self.directory} holds answers from before a change to {' and '.join(dict.fromkeys(changed))}. "
                 "Give another --output-dir to start again, or --accept-changes to keep those answers and go on"
             )
-        known["fingerprints"] = stored.get("fingerprints", {}) | known["fingerprints"]  # some may be out of reach
-        return known | {"accepted_changes": [*stored.get("accepted_changes", ()), *changes]}
+        return found
 
     def _default_directory(self) -> Path:
         """The same for the same command, so that it resumes, and another for other settings."""

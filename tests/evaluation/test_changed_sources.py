@@ -6,6 +6,7 @@ import shutil
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub.constants
 import pytest
@@ -154,6 +155,15 @@ def test_a_hub_id_at_a_new_revision(run, publish, refusal, kind):
     as_0_3_1_left_it(run)
     touch_later(reference)
     assert "revision is newer than the answers" in refusal(*words)
+
+
+def test_a_revision_that_the_hub_has_and_the_cache_has_not(run, publish, refusal, monkeypatch):
+    publish("a" * 40)
+    assert run(*COT, "--model", "some/model") == 0
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda _: SimpleNamespace(commit_hash="b" * 40))
+    assert f"is now {'b' * 40}" in refusal(*COT, "--model", "some/model")
+    as_0_3_1_left_it(run)
+    assert "revision is newer than the answers" in refusal(*COT, "--model", "some/model")
 
 
 def test_a_local_weaver_counts_if_a_night_reads_it(run, tmp_path, refusal):

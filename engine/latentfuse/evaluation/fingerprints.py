@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -31,11 +32,11 @@ class Source:
 
     files: dict[str, Path] = field(default_factory=dict)  # by the name that messages use
     labels: dict[str, str] = field(default_factory=dict)  # what is known without a digest, such as a revision
-    dated: dict[str, Path] = field(default_factory=dict)  # the files whose times tell when a part last changed
+    times: dict[str, float] = field(default_factory=dict)  # when each part last changed
 
     def newer_than(self, moment: float) -> list[str]:
         """The parts that changed after `moment`, which is all the evidence for answers stored with no digests."""
-        return [name for name, path in self.dated.items() if path.stat().st_mtime > moment + _TOGETHER_SECONDS]
+        return [name for name, changed in self.times.items() if changed > moment + _TOGETHER_SECONDS]
 
 
 def model_source(name: str, sampled: bool = False) -> Source | None:
@@ -52,39 +53,44 @@ def model_source(name: str, sampled: bool = False) -> Source | None:
         for path in sorted(paths)
         if path.is_file() and not path.name.startswith((".", *_TRAINER_STATE))
     }
-    return Source(files, dated={name: path for name, path in files.items() if not (sampled and is_sampled_whole(path))})
+    unproven = {name: path for name, path in files.items() if not (sampled and is_sampled_whole(path))}
+    return Source(files, times=_times(unproven))
+
+
+def _times(files: dict[str, Path]) -> dict[str, float]:
+    return {name: path.stat().st_mtime for name, path in files.items()}
 
 
 def _hub_source(name: str) -> Source | None:
     """The revision that transformers would load: the hub's newest, or the cache's when the hub is out of reach."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 
-    with suppress(Exception):  # whatever the network's fault, transformers too goes on with the cache, or reports it
-        hf_hub_download(name, "config.json")
-    try:
+    newest = config = None
+    with suppress(Exception):  # whatever the fault, transformers too goes on with the cache, or reports it
+        newest = get_hf_file_metadata(hf_hub_url(name, "config.json")).commit_hash
+    with suppress(ValueError):  # not a hub id
         config = try_to_load_from_cache(name, "config.json")
-    except ValueError:  # not a hub id
-        return None
     if not isinstance(config, str):
-        return None
-    snapshot = Path(config).parent
-    # A revision's arrival in the cache means a change only if the cache had another before it.
-    replaced = any(other != snapshot and other.is_dir() for other in snapshot.parent.iterdir())
-    reference = snapshot.parents[1] / "refs" / "main"
-    dated = {"revision": reference} if replaced and reference.exists() else {}
-    return Source(labels={"revision": snapshot.name}, dated=dated)
+        return Source(labels={"revision": newest}) if newest else None
+    snapshot, changed = Path(config).parent, -math.inf
+    if newest not in (None, snapshot.name):  # it has never been loaded here
+        changed = math.inf
+    elif any(other != snapshot and other.is_dir() for other in snapshot.parent.iterdir()):
+        changed = (snapshot.parents[1] / "refs" / "main").stat().st_mtime  # when it replaced another in the cache
+    return Source(labels={"revision": newest or snapshot.name}, times={"revision": changed})
 
 
 def method_sources(method: object, total: int) -> dict[str, Source | None]:
     """What a method reads besides the model, in a run of `total` questions."""
     files, names = own_code(method)
-    sources: dict[str, Source | None] = {"code": Source(files, {"functions": ", ".join(names)} if names else {}, files)}
+    labels = {"functions": ", ".join(names)} if names else {}
+    sources: dict[str, Source | None] = {"code": Source(files, labels, _times(files))}
     if isinstance(method, LatentEvolve):
         if method.memory:
             store = Store(Path(method.memory))
             paths = [store.folder / MANIFEST, *store.data_files(store.manifest())]
             files = {str(path.relative_to(store.folder)): path for path in paths}
-            sources["memory"] = Source(files, dated=files)
+            sources["memory"] = Source(files, times=_times(files))
         if method.reads_weaver(total):
             sources["weaver"] = model_source(method.weaver)
     return sources

@@ -117,7 +117,11 @@ def test_an_equal_checkpoint_resumes_and_an_untouched_one_is_not_read_again(run,
         (model / name).write_text("of no account")
     (run.folder / ".digests.json").write_text("[cut")
     assert run(*COT) == 0
-    monkeypatch.setattr(fingerprints, "file_digest", None)
+    with monkeypatch.context() as patch:
+        patch.setattr(fingerprints, "file_digest", None)
+        assert run(*COT) == 0
+    (run.folder / ".digests.json").unlink()
+    (run.folder / ".digests.json").mkdir()  # which can be neither read nor replaced
     assert run(*COT) == 0
 
 

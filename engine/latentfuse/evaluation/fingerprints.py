@@ -113,7 +113,8 @@ class Digests:
 
     def save(self) -> None:
         if not self._used.items() <= self._known.items():
-            replace_file(self._path, [json.dumps(self._known | self._used, indent=1)])
+            with suppress(OSError):  # a run can do without its cache
+                replace_file(self._path, [json.dumps(self._known | self._used, indent=1)])
 
     def _digest(self, path: Path) -> str:
         status = path.stat()

@@ -25,6 +25,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from latentfuse_kernels.arguments import Attention, Draws, Layout, Norm
 from latentfuse_kernels.gpu import BUCKETS
+from latentfuse_kernels.gpu.checksum import checksums
 
 TENSOR_MEMORY_COLUMNS = 512  # on sm_100, whose tensor cores keep their sums there
 
@@ -55,6 +56,7 @@ def launch_everything(ops, shape, rows, dtype):
     ops.top_k(logits, 10)
     ops.sample(logits, Draws(empty(rows, dtype=torch.int64), ints, reals, ints, reals))
     ops.update(ops.perturb(residual, 1.0, 2**40, 0, 8)[0], reals, 2**40, 0)
+    checksums([torch.empty(size, dtype=dtype) for size in (hidden, 3)])  # not meta tensors, as it reads the sums back
 
 
 def needs(built):

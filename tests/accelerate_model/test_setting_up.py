@@ -50,6 +50,12 @@ def test_too_little_memory_for_the_engine(after, monkeypatch):
     assert_agree((pair[0], accelerate(pair[1])), outputs)
 
 
+def test_a_model_that_is_partly_on_another_device():
+    fast = model()
+    fast.model.rotary_emb.to("meta")
+    assert accelerate(fast).acceleration._session is None
+
+
 def test_a_pool_that_cannot_grow_still_serves_short_calls(monkeypatch):
     monkeypatch.setattr("latentfuse.acceleration.session.FIRST_POSITIONS", 32)
     pair = twins()

@@ -144,8 +144,9 @@ class Acceleration(Usage):
         if model.base_model is not self._body or not self._overrides.alone(self._body, "forward"):
             raise Unsupported("the model's body or its forward was replaced")
         inspection, head = self._inspection(), model.get_output_embeddings()
-        modules = inspection.check(model, *(it for it in surroundings(model) if whole or it[1] is self._body))
-        fingerprint = support.fingerprint(modules, head)
+        with _falling_back():
+            modules = inspection.check(model, *(it for it in surroundings(model) if whole or it[1] is self._body))
+            fingerprint = support.fingerprint(modules, head)
         if fingerprint != self._fingerprint:
             session = self._session = None
             self._fingerprint, self._refusal = fingerprint, (math.inf, "")

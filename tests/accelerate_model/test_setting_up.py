@@ -86,8 +86,9 @@ def test_saving_and_loading(sharer, family, tmp_path):
     load_model(other, path)
     assert_same(outputs(other), expected)
     shared.save_pretrained(tmp_path)
-    torch.save(shared, path)
-    for each in (type(shared).from_pretrained(tmp_path), torch.load(path, weights_only=False), copy.deepcopy(shared)):
+    torch.save(shared.state_dict(), path)
+    (loaded := model(family, seed=1)).load_state_dict(torch.load(path))
+    for each in (type(shared).from_pretrained(tmp_path), loaded, copy.deepcopy(shared)):
         assert_same(outputs(each.to(tiny.DEVICE)), expected)
 
     for seed in (2, 3):

@@ -89,11 +89,13 @@ def test_every_blocking_call_refuses_a_hook_until_it_is_removed():
             "model.layers.1.mlp was replaced",
             lambda it: setattr(layer(it), "mlp", copy.deepcopy(it.model.layers[0].mlp)),
         ),
+        ("lm_head.weight was given new memory", lambda it: setattr(it.lm_head.weight, "data", -it.lm_head.weight.data)),
+        ("weight was given new memory", lambda it: it.load_state_dict(tiny.model(seed=1).state_dict(), assign=True)),
         ("sliding_window was edited", lambda it: setattr(it.config, "sliding_window", 3)),
     ],
 )
 def test_a_change_that_needs_a_new_engine(name, edit):
-    engine = tiny.engine(model := tiny.model("mistral"))
+    engine = tiny.engine(model := tiny.model("mistral"), device="cpu")
     edit(model)
     with pytest.raises(ValueError, match=name):
         engine.prefill(PROMPT)
@@ -132,6 +134,9 @@ def test_a_compiled_model_and_a_cast_one_are_allowed():
     assert_works(tiny.engine(torch.compile(model, backend="eager")), model)
     model.forward = torch.compile(model.forward, backend="eager")
     assert_works(tiny.engine(model), model)
+    engine = tiny.engine(model := tiny.model())
+    model.half()
+    assert_works(engine, tiny.model())
     assert tiny.engine(tiny.model("gemma3_text").bfloat16().half()).dtype == torch.float16
 
 

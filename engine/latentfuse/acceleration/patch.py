@@ -63,10 +63,7 @@ class Acceleration(Usage):
         self._lock, self._thread = threading.RLock(), _Thread()
         self._session: Session | None = None
         self._fingerprint: list[Any] = []
-        self._refusal = (
-            math.inf,
-            "",
-        )  # from how many positions on the model with that fingerprint has no session, and why
+        self._refusal = math.inf, ""  # with that fingerprint: the fewest positions that got no session, and why
         self._inspected: tuple[str, Inspection] | None = None  # with the text of the config that it is for
         self._differentiated = False  # whether backward followed the last call that carried a gradient
         self._overrides = Overrides()

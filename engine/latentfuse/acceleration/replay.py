@@ -41,7 +41,10 @@ class Original:
         """The weights' values, if there is room for them. Calls share a copy until its weight changes."""
         if self._room:
             pairs = zip(self.weights, self._copies, strict=True)
-            self._copies = [weight.clone() if copy is None else copy for weight, copy in pairs]
+            try:
+                self._copies = [weight.clone() if copy is None else copy for weight, copy in pairs]
+            except torch.OutOfMemoryError:  # the script has taken the memory since
+                self._room = False
         return self._copies
 
 

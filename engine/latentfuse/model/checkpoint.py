@@ -24,6 +24,10 @@ DTYPES = {
 }
 
 
+def _unguarded() -> None:
+    """No script holds the model, so nothing can alter it."""
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
@@ -31,7 +35,7 @@ class Checkpoint:
     ops: Ops
     chat: Chat
     stop_ids: frozenset[int]
-    require_unaltered: Callable[[], None] = lambda: None  # refuses a live model that has since got a hook or a patch
+    require_unaltered: Callable[[], None] = _unguarded  # refuses a live model that has since got a hook or a patch
 
     @property
     def device(self) -> torch.device:
@@ -99,11 +103,13 @@ def load_checkpoint(
     model = source if live else load_transformers(name, "auto")
     chosen = chosen or _dtype(model.dtype)
     require_plain_modules(model)
-    guard = Guard(model) if live else lambda: None
+    guard = Guard(model) if live else None
 
     # A caller's model is never cast or moved: another dtype or device gets a copy.
     share = not live or all((it.dtype, it.device) == (chosen, place) for it in text_parameters(model))
     decoder = Decoder(spec, take_weights(model, spec, ops, chosen, place, share))
+    if guard and share:
+        guard.note_shared_weights(model)
 
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(os.path.expanduser(tokenizer))
@@ -114,7 +120,7 @@ def load_checkpoint(
     for holder in (config, config.get_text_config(), model.generation_config, chat.tokenizer):
         ids = getattr(holder, "eos_token_id", None)
         stop_ids.update([ids] if isinstance(ids, int) else ids or ())
-    return Checkpoint(name or type(model).__name__, decoder, ops, chat, frozenset(stop_ids), guard)
+    return Checkpoint(name or type(model).__name__, decoder, ops, chat, frozenset(stop_ids), guard or _unguarded)
 
 
 def choose_device(device: torch.device | str) -> torch.device:

@@ -11,13 +11,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from latentfuse.evaluation.layouts import MOST_CHARACTERS, require_short
 from latentfuse.evaluation.settings import DataSettings, EngineSettings, InputError, PromptSettings, RunSettings
 from latentfuse.methods import METHODS
 from latentfuse.methods.latentevolve.store import summary
+from latentfuse.methods.preview import most_latents
 from latentfuse.methods.settings import suggestion
-from latentfuse.options import Parser, build_methods, setting_fields, settings_from
+from latentfuse.options import AmbiguousSetting, Parser, build_methods, setting_fields, settings_from
 from latentfuse.question import Question
 
 _RESUME = "Finished answers are stored, and the same command resumes."
@@ -28,13 +30,14 @@ def run(arguments: Namespace) -> int:
     from latentfuse.evaluation.report import Report
     from latentfuse.evaluation.run import Run
 
-    plan = Run(
-        build_methods(arguments.method, arguments.set),
-        settings_from(arguments, DataSettings),
-        settings_from(arguments, PromptSettings),
-        settings_from(arguments, EngineSettings),
-        settings_from(arguments, RunSettings),
-    )
+    groups = DataSettings, PromptSettings, EngineSettings, RunSettings
+    settings: list[Any] = [settings_from(arguments, group) for group in groups]
+    try:
+        plan = Run(build_methods(arguments.method, arguments.set), *settings)
+    except AmbiguousSetting as error:
+        plan = Run(build_methods(arguments.method, arguments.set, strict=False), *settings)
+        if not plan.has_answers(error.methods):  # a run that has begun has stored what was meant
+            raise
     if plan.settings.dry_run:
         plan.preview()
         return 0
@@ -70,7 +73,7 @@ def solve(arguments: Namespace) -> int:
 
     from latentfuse.evaluation.worker import Worker
 
-    engine = Worker(settings, question).engine
+    engine = Worker(settings, question, latents=most_latents([method])).engine
     [(_, solution)] = engine.stream([question], method, on_text=lambda _, piece: print(piece, end="", flush=True))
     if isinstance(solution, Exception):
         raise solution

@@ -154,16 +154,20 @@ def setting_fields(settings: type) -> dict[str, dataclasses.Field[Any]]:
     return {field.name: field for field in fields if field.init}
 
 
-def _require_one_meaning(assignment: str, key: str, fields: dict[str, dict[str, dataclasses.Field[Any]]]) -> None:
-    """Settings of one name are the same setting if their help is."""
-    meanings = {name: own[key].metadata.get("help") for name, own in fields.items() if key in own}
-    if len(set(meanings.values()) - {None}) > 1:
+class AmbiguousSetting(InputError):
+    """A key that means different things in these `methods`."""
+
+    def __init__(self, assignment: str, key: str, meanings: dict[str, str | None]) -> None:
         listed = " or ".join(f"{name}.{key} ({meaning})" for name, meaning in meanings.items() if meaning)
-        raise InputError(f"--set {assignment}: {key} means different things in these methods; write {listed}")
+        super().__init__(f"--set {assignment}: {key} means different things in these methods; write {listed}")
+        self.methods = list(meanings)
 
 
-def build_methods(names: str, assignments: Sequence[str]) -> dict[str, Any]:
-    """`key=value` goes to each method that has the key, and `method.key=value`, which wins, to one."""
+def build_methods(names: str, assignments: Sequence[str], strict: bool = True) -> dict[str, Any]:
+    """`key=value` goes to each method that has the key, and `method.key=value`, which wins, to one.
+
+    If `strict`, a key must mean the same in each method that it goes to, which is so if its help is the same.
+    """
     classes = {name: method_class(name) for name in map(str.strip, names.split(",")) if name}
     if not classes:
         raise InputError("--method is empty; name one, such as cot")
@@ -185,7 +189,9 @@ def build_methods(names: str, assignments: Sequence[str]) -> dict[str, Any]:
             targets = {it.partition("=")[0].strip().rpartition(".")[::2] for it in assignments}
             named = {name for name, other in targets if other.replace("-", "_") == key}
             fields = {name: own for name, own in fields.items() if name not in named}
-            _require_one_meaning(assignment, key, fields)
+            meanings = {name: own[key].metadata.get("help") for name, own in fields.items() if key in own}
+            if strict and len(set(meanings.values()) - {None}) > 1:
+                raise AmbiguousSetting(assignment, key, meanings)
         for name, own in fields.items():
             try:
                 values[name] |= {key: parse_value(own[key], text)} if key in own else {}

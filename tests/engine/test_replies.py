@@ -131,3 +131,9 @@ def test_a_cap_of_half_the_context_fits(method):
     model.lm_head.weight[2] = 0
     [solution] = tiny.engine(model).solve(["Why?"], method, max_new_tokens=340)
     assert len(solution.token_ids) == 340 and solution.trace.get("out_of_room", True)
+
+
+@pytest.mark.parametrize("turn", ["\n\nUser: And 3 + 4?\n\nAssistant: ", "\nQuestion: And 3 + 4?\nAnswer: "])
+def test_a_stored_response_that_ran_on_is_graded_by_its_own_answer(turn):
+    assert grade(Problem("0", "Why?", "42"), "It is \\boxed{42}." + turn + "\\boxed{7}", "length").correct
+    assert grade(Problem("0", "Why?", "7"), "Step 1." + turn + "\\boxed{7}").correct

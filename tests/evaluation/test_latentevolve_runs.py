@@ -57,7 +57,7 @@ def test_a_run_s_memory_is_inspected_frozen_and_refused(run, capsys):
 def test_the_baselines_with_own_criteria_and_written_verdicts(run, capsys):
     judging = ("verdicts=written", "verdict_tokens=2", 'criteria={"Is it right?": 1}')
     methods = ("--method", "latentseek,self-refine,latentevolve-paper", "--limit", 2)
-    assert run(*methods, "--set", *judging, "rounds=1", "critique_tokens=3") == 0
+    assert run(*methods, "--set", *judging, "rounds=1", "self-refine.rounds=1", "critique_tokens=3") == 0
     assert "latentevolve-paper: 16 written verdicts said neither Yes nor No" in capsys.readouterr().out
     settings = json.loads((run.folder / "latentevolve-paper/results.json").read_text())["method_settings"]
     assert [settings[name] for name in ("lr", "lr_unit", "advantage", "wave")] == [0.3, "absolute", "raw", 1]

@@ -11,6 +11,7 @@ from latentfuse.answers.options import chosen
 from latentfuse.answers.phrases import counted, in_figures, without_notes
 from latentfuse.answers.shapes import brackets, items, verdict
 from latentfuse.answers.statements import closing_value, formula_in, rejoined, stated, statements
+from latentfuse.replies import after_thought, invented_turn
 
 __all__ = ["boxed", "final_answer", "reply"]
 
@@ -40,9 +41,9 @@ _CLOSING_VERDICT = re.compile(
 
 
 def reply(response: str) -> str | None:
-    """What follows the model's thought, or None while the thought is open."""
-    text = response.rpartition("</think>")[2]
-    return None if "<think>" in text else text.strip()
+    """What follows the model's thought, up to a turn that it invents after its answer. None while it thinks."""
+    text = after_thought(response)
+    return text and text[: invented_turn(text, base_model=False)].strip()
 
 
 def final_answer(

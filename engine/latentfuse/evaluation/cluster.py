@@ -40,16 +40,18 @@ def check_cluster(engine: EngineSettings, run: RunSettings) -> None:
 
 
 @contextmanager
-def started(engine: EngineSettings, run: RunSettings, shortest: Question) -> Iterator[Cluster]:
+def started(engine: EngineSettings, run: RunSettings, shortest: Question, latents: int = 0) -> Iterator[Cluster]:
     address, seats = cluster_address(run.ray_address), (engine.device, run.workers)
     with ray_actors(address, *seats) if address else local_processes(*seats) as transport:
-        yield Cluster(transport, run.workers, engine, shortest)
+        yield Cluster(transport, run.workers, engine, shortest, latents)
 
 
 class Cluster:
-    def __init__(self, transport: Transport, workers: int, engine: EngineSettings, shortest: Question) -> None:
+    def __init__(
+        self, transport: Transport, workers: int, engine: EngineSettings, shortest: Question, latents: int = 0
+    ) -> None:
         self._transport = transport
-        self._start: Call = ("start", replace(engine, device=transport.device), shortest, transport.neighbours)
+        self._start: Call = ("start", replace(engine, device=transport.device), shortest, transport.neighbours, latents)
         self._seats = list(range(workers))  # those with a live worker
         self._vacant: list[int] = []  # those whose worker is yet to be replaced
         for seat in self._seats:

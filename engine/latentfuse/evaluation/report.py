@@ -120,7 +120,7 @@ class Report:
                 missing = tally.results["question_count"] - summary["graded"]
                 yield f"{tally.label}: {missing:,} of the questions have no gold answer, and are left out of accuracy."
             if unreadable := tally.totals["unreadable_verdicts"]:
-                yield f"{tally.label}: {unreadable:,.0f} written verdicts said neither Yes nor No, and scored 0.5."
+                yield f"{tally.label}: {unreadable:,.0f} written verdicts said neither Yes nor No, which is no pass."
             for change in dict.fromkeys(change for run in tally.runs for change in run.get("accepted_changes", ())):
                 yield f"{tally.label} has answers from before a change to {change}."
             seeds = [run["settings"] | run["method_settings"] | {"seed": None} for run in tally.runs]

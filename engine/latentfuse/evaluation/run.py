@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -27,6 +27,7 @@ from latentfuse.evaluation.sources import load_questions
 from latentfuse.evaluation.summary import write_summary
 from latentfuse.evaluation.waves import learning_is_due, waves
 from latentfuse.evaluation.worker import Worker, require_room
+from latentfuse.methods.preview import first_prompt, most_latents
 from latentfuse.question import Question
 
 
@@ -61,10 +62,24 @@ class Run:
         self.directory = Path(run.output_dir).expanduser() if run.output_dir else self._default_directory()
         self.digests = Digests(self.directory / ".digests.json")
         self.jobs = [self._job(name, methods[name], repeat) for repeat in range(run.repeats) for name in methods]
+        self._latents = most_latents(methods.values())
+
+    def has_answers(self, methods: Container[str]) -> bool:
+        return any(job.results["method"] in methods and any(job.folder.records()) for job in self.jobs)
+
+    @cached_property
+    def _thinking(self) -> bool:
+        """A folder that was begun with --thinking and a template that ignores it goes on with those prompts."""
+        if not (self.prompt.thinking and self.has_answers(self.method_settings)):
+            return self.prompt.thinking
+        from latentfuse.model.chat import Chat
+
+        return Chat.load(self.shared["model"]).has_thinking_switch
 
     def question(self, index: int, prompt: PromptSettings) -> Question:
         problem = self.problems[index]
-        return Question(problem.text, problem.choices, problem.id, **vars(prompt))
+        settings: dict[str, Any] = vars(prompt) | {"thinking": self._thinking}
+        return Question(problem.text, problem.choices, problem.id, **settings)
 
     def shortest(self) -> Question:
         questions = (self.question(index, self.prompt) for index in range(len(self.problems)))
@@ -81,10 +96,9 @@ class Run:
         to_run = {job.label: len(self.missing(job)) for job in self.jobs}
         self._provenances([job for job in self.jobs if to_run[job.label] < len(self.problems)])
 
-        from latentfuse.methods.preview import first_prompt
         from latentfuse.model.chat import Chat
 
-        require_room(self.engine.model, self.shortest())
+        require_room(self.engine.model, self.shortest(), self._latents)
         chat, users = Chat.load(self.shared["model"]), defaultdict(list)
         for job in self.jobs[: len(self.method_settings)]:  # the first seed's
             users[first_prompt(job.method, self.question(0, self.prompt), chat)].append(job.results["method"])
@@ -180,9 +194,9 @@ class Run:
     def _start(self, stack: ExitStack) -> Worker | Cluster:
         console.print(f"Loading {self.engine.model}")
         if self.settings.in_process:
-            return Worker(self.engine, self.shortest())
+            return Worker(self.engine, self.shortest(), latents=self._latents)
         engine = replace(self.engine, model=self.shared["model"])  # on Ray, a worker's working directory is not ours
-        return stack.enter_context(started(engine, self.settings, self.shortest()))
+        return stack.enter_context(started(engine, self.settings, self.shortest(), self._latents))
 
     def _answer(self, job: Job, indices: list[int], worker: Worker | Cluster) -> int:
         """Returns the number of questions that failed."""

@@ -30,15 +30,21 @@ class DataSettings(Options):
     sample: int | None = setting(None, "a random sample of this many, in file order", least=1)
     sample_seed: int = setting(0, "the seed of that sample")
     limit: int | None = setting(None, "only the first N, after --range and --sample", least=1)
-    question_column: str | None = setting(None, "the column with the question", metavar="NAME")
+    question_column: str | None = setting(
+        None, "the column with the question; any column may be a dotted path", metavar="NAME"
+    )
     context_column: str | None = setting(None, "the columns whose text precedes it; '' for none", metavar="NAME,...")
     gold_column: str | None = setting(None, "the column with the right answer", metavar="NAME")
     choices_column: str | None = setting(None, "the column with the options, or a column for each", metavar="NAME,...")
     id_column: str | None = setting(None, "the column that names each question", metavar="NAME")
     gold_format: str | None = setting(
-        None, "how a gold answer names an option, if that is open", choices=("letter", "index0", "index1", "text")
+        None,
+        "how a gold answer names an option; text also keeps a letter or a date as written",
+        choices=("letter", "index0", "index1", "text"),
     )
-    decimal: str | None = setting(None, "the decimal mark of gold answers such as 3,5", choices=("point", "comma"))
+    decimal: str | None = setting(
+        None, "the decimal mark of gold answers such as 3,5 or 1.200", choices=("point", "comma")
+    )
     encoding: str = setting("utf-8-sig", "the file's text encoding", metavar="NAME")
     tolerance: float | None = setting(None, "relative error allowed in numbers; SciBench's is 0.05", least=0, below=1)
 

@@ -18,14 +18,15 @@ from typing import Any
 from latentfuse.evaluation.recording import Outcome
 from latentfuse.evaluation.settings import EngineSettings, InputError
 from latentfuse.methods.learning import Learner
+from latentfuse.methods.preview import prompt_length
 from latentfuse.question import Question, Solution
 from latentfuse.runtime.allowance import fit_threads
 
 Wave = Sequence[tuple[int, Question]]  # each question after its index in the run
 
 
-def require_room(model: str, shortest: Question) -> None:
-    """Refuses a token cap under which no question fits the model's context. It reads no weights."""
+def require_room(model: str, shortest: Question, latents: int) -> None:
+    """Refuses a prompt that the template cannot give, or a cap under which no question fits. It reads no weights."""
     import torch
     from transformers import AutoConfig
 
@@ -35,9 +36,9 @@ def require_room(model: str, shortest: Question) -> None:
     require_folder_or_hub_id(model := os.path.expanduser(model))
     context = read_spec(AutoConfig.from_pretrained(model, trust_remote_code=False), torch.device("cpu")).context_length
     cap, text = shortest.max_new_tokens, shortest.prompt + (shortest.system or "")
-    if cap + len(text.encode()) < context // 2:  # far from the limit: a tokenizer can take seconds to load
+    if cap + latents + len(text.encode()) < context // 2 and not shortest.thinking:  # a tokenizer is slow to load
         return
-    if (prompt := len(Chat.load(model).ask(shortest))) + cap > context:
+    if (prompt := prompt_length(shortest, latents, Chat.load(model))) + cap > context:
         way_out = f"lower it to {context - prompt:,} or less" if prompt < context else "use shorter questions"
         raise InputError(
             f"--max-new-tokens is {cap:,}, but the context of {model} holds {context:,} tokens, "
@@ -69,13 +70,15 @@ def _no_exit() -> Iterator[None]:
 
 
 class Worker:
-    def __init__(self, settings: EngineSettings, shortest: Question, neighbours: int = 1) -> None:
-        """`neighbours` counts the workers that share this machine's memory, itself included."""
+    def __init__(self, settings: EngineSettings, shortest: Question, neighbours: int = 1, latents: int = 0) -> None:
+        """`neighbours` counts the workers that share this machine's memory, itself included. `latents` counts the
+        latent tokens that a method will add to the prompt.
+        """
         with _lasting_imports():
             from latentfuse import Engine
             from latentfuse.runtime.memory import shared_among
 
-        require_room(settings.model, shortest)
+        require_room(settings.model, shortest, latents)
         fit_threads()
         with shared_among(neighbours):
             self.engine = Engine(**asdict(settings))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from latentfuse.methods.thoughts import ThoughtSettings, thought_turns
@@ -19,8 +20,12 @@ def first_prompt(method: object, question: Question, chat: Chat) -> str:
     return text.replace(chat.CUT, "".join(f"[latent {number + 1}]" for number in range(method.tokens)))
 
 
-def prompt_length(method: object, question: Question, chat: Chat) -> int:
-    """Its positions, latent tokens included."""
-    if not isinstance(method, ThoughtSettings):
-        return len(chat.ask(question))
-    return method.tokens + sum(map(len, chat.pieces(thought_turns(question, chat), question.thinking)))
+def most_latents(methods: Iterable[object]) -> int:
+    """The most latent tokens that any of them puts in its prompt."""
+    return max((method.tokens for method in methods if isinstance(method, ThoughtSettings)), default=0)
+
+
+def prompt_length(question: Question, latents: int, chat: Chat) -> int:
+    """The positions of a prompt with that many latent tokens."""
+    turns = thought_turns(question, chat) if latents else chat.turns(question)
+    return latents + sum(map(len, chat.pieces(turns, question.thinking)))

@@ -161,7 +161,7 @@ class Chat:
         return frozenset(self.special_tokens.keys() - shown if shown else ())
 
     @cached_property
-    def _has_thinking_switch(self) -> bool:
+    def has_thinking_switch(self) -> bool:
         return self._render(_PROBE, True) != self._render(_PROBE, False)
 
     @cached_property
@@ -198,7 +198,7 @@ class Chat:
 
     def template(self, messages: Sequence[Message], thinking: bool) -> str:
         """The text of a conversation, up to the start of the reply."""
-        if thinking and not self._has_thinking_switch:
+        if thinking and not self.has_thinking_switch:
             why = "always thinks" if self.opened_thought(False) else "has no switch for it"
             raise ValueError(f"thinking was asked for, but this model's chat template {why}; leave --thinking out")
         return self._render(messages, thinking)

@@ -98,7 +98,7 @@ class PaperLatentEvolve(LatentEvolve):
     """The paper's own settings, where the defaults differ from them."""
 
     advantage: str = _preset("advantage", "raw")
-    lr: float = _preset("lr", 0.3)
+    lr: float = setting(0.3, "step size, which the paper states in absolute terms", least=0)
     lr_unit: str = _preset("lr_unit", "absolute")
     significance: float | None = _preset("significance", None)
     wave: int = _preset("wave", 1)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import asdict
 
 import pyarrow
 import pyarrow.parquet
@@ -12,6 +13,7 @@ from latentfuse import Engine, Question
 from latentfuse.cli import main
 from latentfuse.evaluation import load_questions, tables
 from latentfuse.evaluation.settings import InputError
+from latentfuse.methods.latentevolve.store import Manifest
 
 CAPPED = """
 import resource, sys
@@ -60,7 +62,7 @@ def test_refusals_under_a_cap_on_memory_and_time(tmp_path):
     (tmp_path / "long.jsonl").write_text(json.dumps({"question": "Why? " * 2_000_000}))
     (tmp_path / "nested.json").write_text("[" * 100_000)
     (tmp_path / "crowded").mkdir()
-    (tmp_path / "crowded/memory.json").write_text(json.dumps({"format": 1, "latents": 15, "archived": 10**12}))
+    (tmp_path / "crowded/memory.json").write_text(json.dumps(asdict(Manifest(15)) | {"archived": 10**12}))
 
     with open("/dev/zero") as endless:
         command = [sys.executable, "-c", CAPPED, *REFUSALS]

@@ -12,7 +12,7 @@ from typing import Any
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from latentfuse.evaluation.report import Report
+from latentfuse.evaluation.report.comparison import Report
 
 ROOT = Path(__file__).parents[1]
 STYLE = {"svg.fonttype": "none", "svg.hashsalt": "", "axes.spines.top": False, "axes.spines.right": False}

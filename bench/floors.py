@@ -14,8 +14,8 @@ import torch
 from measure import gpu_ceilings, race, seconds
 
 from latentfuse.model.decoder import Decoder
-from latentfuse.runtime import gradient
-from latentfuse.runtime.runner import Runner
+from latentfuse.runtime.execute.runner import Runner
+from latentfuse.runtime.schedule import gradient
 from latentfuse_kernels import ops_for
 from latentfuse_kernels.cpu import instruction_sets
 
@@ -61,11 +61,15 @@ def ceilings(device: str, dtype: torch.dtype) -> tuple[float, float]:
 def step_work(decoder: Decoder, positions: Any, shared: Any, outputs: int) -> list[tuple[float, float]]:
     """The bytes and operations of a step's layers, head and attention. Keys shared with the row before are free."""
     spec, head, seen = decoder.spec, decoder.weights.head, np.array(positions) + 1
-    body, size = decoder.weights.step_bytes - head.nbytes, head.element_size()
+    body, size = decoder.weights.step_bytes - head.nbytes, decoder.weights.dtype.itemsize
     keys = np.minimum(seen, np.array([[layer.window or spec.context_length] for layer in spec.layers]))
     fresh = np.minimum(keys, seen - shared).sum()
     attention = 2 * fresh * spec.kv_heads * spec.head_dim * size, 4 * keys.sum() * spec.heads * spec.head_dim
-    return [(body, 2 * len(seen) * body / size), (head.nbytes * bool(outputs), 2 * outputs * head.numel()), attention]
+    return [
+        (body, 2 * len(seen) * body / size),
+        (head.nbytes * bool(outputs), 2 * outputs * len(head) * head.inputs),
+        attention,
+    ]
 
 
 @contextmanager
@@ -95,7 +99,7 @@ def _metered(device: str) -> Iterator[list[tuple[int, Callable[[], list[tuple[fl
         return 2 * [(rows, partial(step_work, runner.decoder, positions.ravel(), shared.ravel(), rows))]
 
     def head(_ops, _x, rows, weight):
-        return [(0, lambda: [(weight.nbytes, 2 * len(rows) * weight.numel())])]
+        return [(0, lambda: [(weight.nbytes, 2 * len(rows) * len(weight) * weight.inputs)])]
 
     with (
         watch(Runner, "run", step),

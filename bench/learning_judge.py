@@ -10,8 +10,8 @@ import statistics
 from pathlib import Path
 
 from latentfuse import Engine, Model, Output, Question, Solution
-from latentfuse.methods.judge import Judge, Judged
 from latentfuse.methods.latentevolve.day import CRITERIA
+from latentfuse.methods.shared.judge import Judge, Judged
 
 
 class Probe:

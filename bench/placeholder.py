@@ -13,7 +13,7 @@ from torch import Tensor
 
 from latentfuse import Engine, Model, Question, Solution
 from latentfuse.methods.thoughts import Thoughts
-from latentfuse.runtime.context import Context
+from latentfuse.runtime.kv.context import Context
 
 FIRST = 1000  # far from the questions that accuracy is reported on
 TOKENS, LATENTS = 128, 8

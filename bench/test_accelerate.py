@@ -12,7 +12,7 @@ from measure import SMOL, race, random_ids, random_model, seconds
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from latentfuse import Engine, Question, accelerate
-from latentfuse.model.chat import Chat
+from latentfuse.text.chat import Chat
 
 PROBLEMS = [
     "A train covers 180 km in 3 hours. How far does it go in 5 hours at the same speed?",

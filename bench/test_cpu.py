@@ -116,10 +116,10 @@ def test_decode_step(figures, size, sequences):
 
 def _copy(engine, context):
     """The same context in slots of its own, without the time of a prefill."""
-    cache, kv = engine.scheduler.cache, engine.scheduler.runner.kv
-    copy = type(context)(cache, context.inputs)
-    cache.adopt(copy.residence, cache.take(len(context)))
-    kv[:, :, :, torch.from_numpy(copy.residence.slots)] = kv[:, :, :, torch.from_numpy(context.residence.slots)]
+    allocator, kv = engine.scheduler.allocator, engine.scheduler.runner.kv
+    copy = type(context)(allocator, context.inputs)
+    allocator.adopt(copy.allocation, allocator.take(len(context)))
+    kv[:, :, :, torch.from_numpy(copy.allocation.slots)] = kv[:, :, :, torch.from_numpy(context.allocation.slots)]
     return copy
 
 

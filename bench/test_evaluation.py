@@ -42,7 +42,7 @@ def seconds_of(*words):
 
 def replay(outcome, folder, *words):
     """Seconds for `run` and for `report`."""
-    with mock.patch("latentfuse.evaluation.run.Run._start", lambda *_: Replay(outcome)):
+    with mock.patch("latentfuse.evaluation.run.plan.Run._start", lambda *_: Replay(outcome)):
         return seconds_of("run", "--method", "cot", "--output-dir", folder, *words), seconds_of("report", folder)
 
 

@@ -13,7 +13,7 @@ from measure import gpu_ceilings, race, random_ids, random_model, seconds
 from latentfuse import Engine, Question
 from latentfuse.methods import LTPO, LTPOGroup
 from latentfuse.methods.thoughts import Thoughts
-from latentfuse.runtime.drafts import Reader
+from latentfuse.runtime.speculate.ngrams import Reader
 
 pytestmark = pytest.mark.gpu
 PROMPT, TOKENS = 64, 1024

@@ -18,10 +18,10 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from latentfuse import Engine, Question
 from latentfuse.methods import LatentEvolve, LatentSeek
-from latentfuse.methods.judge import Judge
 from latentfuse.methods.latentevolve.day import CRITERIA
 from latentfuse.methods.latentevolve.store import Episode, Manifest, Store, write_episodes
 from latentfuse.methods.latentseek import CHECKS
+from latentfuse.methods.shared.judge import Judge
 
 LENGTH, VERDICT, LATENTS, ROLLOUTS, WAVE, EPISODES = 128, 64, 15, 8, 25, 100_000
 STORY = (

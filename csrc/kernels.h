@@ -6,6 +6,7 @@
 #include "attention.h"
 #include "rows.h"
 #include "sampling.h"
+#include "backward.h"
 
 void run(const Op& op, Worker& worker) {
     switch (op.kind) {
@@ -17,11 +18,13 @@ void run(const Op& op, Worker& worker) {
         case Kind::gated: return gated(op.gated, worker);
         case Kind::add_norm: return add_norm(op.add_norm, worker);
         case Kind::logits: return project(op.logits.product, op.logits.picks, worker);
+        case Kind::tap: return tap(op.tap, worker);
         case Kind::back:
             return with_type(op.back.weight, [&](auto* weight) { back_project(op.back, weight, worker); });
         case Kind::top_k: return top_k(op.top_k, worker);
         case Kind::sample: return sample(op.sample, worker);
         case Kind::noise: return noise(op.noise, worker);
+        case Kind::backward: return backward(op.backward, worker);
         case Kind::bounds:
         case Kind::spans: return;
     }

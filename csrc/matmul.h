@@ -254,7 +254,11 @@ void multiply(const Product& p, const W* weight, const int32_t* picks, Int matri
 }
 
 void project(const Product& p, const int32_t* picks, Worker& worker) {
-    with_type(p.weight, [&](auto* weight) { multiply(p, weight, picks, 1, worker, [](float*, Int) {}); });
+    auto scale = [scale = float(p.scale)](float* values, Int count) {
+        if (scale != 1)
+            for (Int i = 0; i < count; ++i) values[i] *= scale;
+    };
+    with_type(p.weight, [&](auto* weight) { multiply(p, weight, picks, 1, worker, scale); });
 }
 
 void gated(const Gated& op, Worker& worker) {

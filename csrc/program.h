@@ -13,16 +13,17 @@ struct Typed {
 
 struct Norm {
     Typed weight;
-    double eps, offset;
+    double eps, offset;  // a negative eps only scales
 };
 
-// out[rows, outputs] = x[rows, inputs] @ weight[outputs, inputs].T
+// out[rows, outputs] = x[rows, inputs] @ weight[outputs, inputs].T * scale
 struct Product {
     const float* x;
     Typed weight;
     Int rows, inputs, outputs;
     void* packed;  // scratch: rows * round_up(inputs, 32) floats
     float* out;
+    double scale;
 };
 
 struct Cache {
@@ -34,7 +35,7 @@ struct Embed {
     const int32_t* tokens;
     Typed table, vectors;
     Int rows, hidden;
-    double scale;
+    double table_scale, scale;
     float* out;
 };
 
@@ -49,7 +50,9 @@ struct Qkv {
     Product product;
     Typed bias;
     Norm q_norm, k_norm;
+    Int norms_whole_projection;
     const float* rotation;
+    Int rotated;  // elements of a head
     Cache cache;
     const int32_t *positions, *slots;
     float* q;
@@ -81,6 +84,18 @@ struct Logits {
     Product product;
     const int32_t* picks;  // the rows of x
 };
+
+// See Ops.tap. `copy` is null unless the stream is read.
+struct Tap {
+    float* stream;
+    const int32_t* codes;
+    const float* vectors;
+    Norm norm;
+    Int rows, hidden;
+    float *x, *copy;
+};
+
+#include "backward_program.h"
 
 struct TopK {
     const float* logits;
@@ -121,7 +136,7 @@ struct Spans {
 };
 
 enum class Kind : Int {
-    embed, norm, qkv, attention, gated, add_norm, logits, back, top_k, sample, noise, bounds, spans
+    embed, norm, qkv, attention, gated, add_norm, logits, tap, back, top_k, sample, noise, backward, bounds, spans
 };
 
 struct Op {
@@ -134,10 +149,12 @@ struct Op {
         Gated gated;
         AddNorm add_norm;
         Logits logits;
+        Tap tap;
         Product back;  // x @ weight[inputs, outputs], with no scratch
         TopK top_k;
         Sample sample;
         Noise noise;
+        Backward backward;
         Bounds bounds;
         Spans spans;
     };

@@ -94,7 +94,7 @@ void back_project(const Product& p, const W* weight, Worker& worker) {
         for (Int tile = 0; tile < tiles.groups; ++tile)
             for (Int at = start; at < start + steps * STEP; at += STEP)
                 for (Int row = tiles.first(tile), end = tiles.first(tile + 1); row < end; ++row, sum += STEP)
-                    store_in_order<W>(sum, std::min<Int>(STEP, p.outputs - at), 1,
+                    store_in_order<W>(sum, std::min<Int>(STEP, p.outputs - at), p.scale,
                                       p.out + (first + row) * p.outputs + at);
     }
 }

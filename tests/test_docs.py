@@ -14,8 +14,8 @@ from methods.test_ltpo import Naive
 from transformers import AutoModelForCausalLM
 
 from latentfuse import Question, cli
-from latentfuse.evaluation.sources import BENCHMARKS, BUNDLED
-from latentfuse.evaluation.tables import SUFFIXES
+from latentfuse.evaluation.data.sources import BENCHMARKS, BUNDLED
+from latentfuse.evaluation.data.tables import SUFFIXES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

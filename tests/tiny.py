@@ -28,6 +28,16 @@ FAMILIES = {
             "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
         },
     },
+    "smollm3": {"no_rope_layers": [0, 1]},
+    "olmo2": {},
+    "olmo3": {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+    "phi3": {"partial_rotary_factor": 0.75, "sliding_window": 9},
+    "granite": {
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.6,
+        "attention_multiplier": 0.11,
+        "logits_scaling": 0.7,
+    },
 }
 
 
@@ -86,7 +96,7 @@ def forward(reference, inputs):
     """transformers' logits and final hidden states for ids or vectors, with no cache."""
     inputs = inputs if isinstance(inputs, torch.Tensor) else embed(reference, inputs)
     hidden = reference.get_decoder()(inputs_embeds=inputs[None], use_cache=False).last_hidden_state[0]
-    return reference.get_output_embeddings()(hidden), hidden
+    return reference.get_output_embeddings()(hidden) / getattr(reference.config, "logits_scaling", 1), hidden
 
 
 def greedy(reference, prompt, count, stop_ids=(2,)):

@@ -8,18 +8,20 @@ from latentfuse.question import Output, Question, Solution
 if TYPE_CHECKING:
     from latentfuse.acceleration import accelerate
     from latentfuse.runtime.engine import Engine
-    from latentfuse.runtime.generation import Feedback
-    from latentfuse.runtime.model import Model
-    from latentfuse.runtime.requests import Scores
+    from latentfuse.runtime.handle import Model
+    from latentfuse.runtime.schedule.decoding import Feedback
+    from latentfuse.runtime.schedule.score import Scores
+    from latentfuse.runtime.taps import Tap
 
-__all__ = ["Engine", "Feedback", "Model", "Output", "Question", "Scores", "Solution", "accelerate"]
+__all__ = ["Engine", "Feedback", "Model", "Output", "Question", "Scores", "Solution", "Tap", "accelerate"]
 
 # These need torch, which takes seconds to import.
 _LAZY = {
     "Engine": "latentfuse.runtime.engine",
-    "Feedback": "latentfuse.runtime.generation",
-    "Model": "latentfuse.runtime.model",
-    "Scores": "latentfuse.runtime.requests",
+    "Feedback": "latentfuse.runtime.schedule.decoding",
+    "Model": "latentfuse.runtime.handle",
+    "Scores": "latentfuse.runtime.schedule.score",
+    "Tap": "latentfuse.runtime.taps",
     "accelerate": "latentfuse.acceleration",
 }
 

@@ -13,12 +13,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from latentfuse.evaluation.layouts import MOST_CHARACTERS, require_short
+from latentfuse.evaluation.data.layouts import MOST_CHARACTERS, require_short
 from latentfuse.evaluation.settings import DataSettings, EngineSettings, InputError, PromptSettings, RunSettings
 from latentfuse.methods import METHODS
 from latentfuse.methods.latentevolve.store import summary
-from latentfuse.methods.preview import most_latents
 from latentfuse.methods.settings import suggestion
+from latentfuse.methods.shared.preview import most_latents
 from latentfuse.options import AmbiguousSetting, Parser, build_methods, setting_fields, settings_from
 from latentfuse.question import Question
 
@@ -27,8 +27,8 @@ _RESUME = "Finished answers are stored, and the same command resumes."
 
 def run(arguments: Namespace) -> int:
     """Compare methods on a set of questions. The same command again resumes."""
-    from latentfuse.evaluation.report import Report
-    from latentfuse.evaluation.run import Run
+    from latentfuse.evaluation.report.comparison import Report
+    from latentfuse.evaluation.run.plan import Run
 
     groups = DataSettings, PromptSettings, EngineSettings, RunSettings
     settings: list[Any] = [settings_from(arguments, group) for group in groups]
@@ -71,7 +71,7 @@ def solve(arguments: Namespace) -> int:
     question = Question(text.strip(), **asdict(settings_from(arguments, PromptSettings)))
     settings = settings_from(arguments, EngineSettings)
 
-    from latentfuse.evaluation.worker import Worker
+    from latentfuse.evaluation.run.worker import Worker
 
     engine = Worker(settings, question, latents=most_latents([method])).engine
     [(_, solution)] = engine.stream([question], method, on_text=lambda _, piece: print(piece, end="", flush=True))
@@ -85,8 +85,8 @@ def solve(arguments: Namespace) -> int:
 
 def report(arguments: Namespace) -> int:
     """Print the tables of stored runs, and write them with charts and answers as one HTML page."""
-    from latentfuse.evaluation.page import write_page
-    from latentfuse.evaluation.report import Report
+    from latentfuse.evaluation.report.comparison import Report
+    from latentfuse.evaluation.report.page import write_page
 
     comparison = Report(arguments.folders, arguments.baseline)
     comparison.show()
@@ -98,8 +98,8 @@ def report(arguments: Namespace) -> int:
 
 def grade(arguments: Namespace) -> int:
     """Grade a stored run again, with no model."""
-    from latentfuse.evaluation.recording import grade_again
-    from latentfuse.evaluation.report import Report
+    from latentfuse.evaluation.report.comparison import Report
+    from latentfuse.evaluation.run.recording import grade_again
 
     print(f"{grade_again(arguments.folder):,} of the grades changed.")
     Report([arguments.folder]).show()

@@ -65,6 +65,7 @@ class Output:
     steps: int = 0  # forward passes that gave tokens: fewer than the tokens where drafts were accepted
     hidden_states: Any = None  # [n, hidden], if asked for: the final states that predict the first n tokens
     context: Any = None  # if asked for: the prompt and these tokens, to continue from
+    readings: tuple[Any, ...] = ()  # [positions, hidden] for each tap that reads, at the rows that were computed
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,9 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, dtype
+
+from latentfuse_kernels.matrix import Matrix
 
 Ints = NDArray[np.int32]
 Activation = Literal["silu", "gelu_tanh"]
@@ -13,10 +15,10 @@ Activation = Literal["silu", "gelu_tanh"]
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS norm over the last axis, scaled by `offset + weight` in fp32."""
+    """RMS norm over the last axis, scaled by `offset + weight` in fp32. With no `eps`, it only scales."""
 
     weight: Tensor
-    eps: float
+    eps: float | None
     offset: float = 0.0
 
 
@@ -24,16 +26,22 @@ class Norm:
 class Attention:
     """One layer's attention, up to its output projection."""
 
-    weight: Tensor  # [(heads + 2 * kv_heads) * D, H]: the rows of q, k and v
+    weight: Matrix  # [(heads + 2 * kv_heads) * D, H]: the rows of q, k and v
     bias: Tensor | None
-    q_norm: Norm | None  # per head, before the rotation; set together with k_norm
+    q_norm: Norm | None  # before the rotation, over each head or, if it is that wide, all of them; set with k_norm
     k_norm: Norm | None
-    rotation: Tensor  # [positions, D] fp32: D/2 cosines, then D/2 sines; element i pairs with i + D/2
+    # [positions, R] fp32: R/2 cosines, then R/2 sines. A head's first R elements rotate, element i with i + R/2.
+    rotation: Tensor
     heads: int
     kv_heads: int
     head_dim: int
     scale: float
     window: int | None  # a row sees this many positions, its own included
+    dtype: dtype  # of the KV
+
+    @property
+    def norms_whole_projection(self) -> bool:
+        return self.q_norm is not None and len(self.q_norm.weight) > self.head_dim
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,11 @@ class Layout:
     table: Tensor
     plan: Plan = field(default_factory=Plan)
     plan_words: Tensor | None = None  # plan.words on the device
+    rotations: Tensor | None = None  # [T]: each row's line of `Attention.rotation`, if that is not its position
+
+    @property
+    def rotation_lines(self) -> Tensor:
+        return self.positions if self.rotations is None else self.rotations
 
 
 @dataclass(frozen=True)

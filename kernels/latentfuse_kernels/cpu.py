@@ -11,6 +11,7 @@ from torch import Tensor
 from latentfuse_kernels._native import instruction_sets
 from latentfuse_kernels.arguments import Activation, Attention, Draws, Layout, Norm
 from latentfuse_kernels.cpu_program import HUGE_PAGE, Fields, Pool, Program, pages
+from latentfuse_kernels.matrix import Matrix
 from latentfuse_kernels.reference import Ops, Result
 
 __all__ = ["CpuOps", "instruction_sets"]
@@ -27,18 +28,22 @@ def _matrix(name: str, tensor: Tensor) -> tuple[int, int]:
 def _norm(program: Program, name: str, norm: Norm | None, size: int) -> Fields:
     if norm is None:
         return 0, 0, 0.0, 0.0
-    return *program.typed(f"{name}.weight", norm.weight, [size]), float(norm.eps), float(norm.offset)
+    return (
+        *program.typed(f"{name}.weight", norm.weight, [size]),
+        float(-1 if norm.eps is None else norm.eps),
+        float(norm.offset),
+    )
 
 
-def _product(program: Program, x: Tensor, weight: Tensor, out: Tensor, matrices: int = 1) -> tuple[Fields, Tensor]:
+def _product(program: Program, x: Tensor, weight: Matrix, out: Tensor, matrices: int = 1) -> tuple[Fields, Tensor]:
     """A Product's fields, and its scratch memory, to hold until the op's other results are placed."""
     (rows, outputs), inputs = out.shape, _matrix("x", x)[1]
     if not outputs:
-        raise ValueError(f"weight is {list(weight.shape)}, which leaves no outputs")
+        raise ValueError(f"weight is {list(weight.data.shape)}, which leaves no outputs")
     packed = program.result(rows, -(-inputs // 32) * 32)
-    weights = program.typed("weight", weight, [matrices * outputs, inputs])
+    weights = program.typed("weight", weight.data, [matrices * outputs, inputs])
     fields = program.activations("x", x, x.shape), *weights, rows, inputs, outputs, packed.data_ptr(), out.data_ptr()
-    return fields, packed
+    return (*fields, float(weight.scale)), packed
 
 
 def _cache(program: Program, layer: Attention, cache: Tensor) -> tuple[Fields, int]:
@@ -47,7 +52,7 @@ def _cache(program: Program, layer: Attention, cache: Tensor) -> tuple[Fields, i
     if min(heads, kv_heads, head_dim) < 1 or heads % kv_heads or head_dim % 2:
         raise ValueError(f"{heads=} must be a positive multiple of {kv_heads=}, and {head_dim=} must be even")
     slots = cache.shape[2] if cache.ndim == 4 else 0
-    kv = program.typed("cache", cache, [2, kv_heads, slots, head_dim], layer.weight.dtype)
+    kv = program.typed("cache", cache, [2, kv_heads, slots, head_dim], layer.dtype)
     return (*kv, heads, kv_heads, slots, head_dim), slots
 
 
@@ -96,15 +101,15 @@ class CpuOps(Ops):
 
         return replay
 
-    def embed(self, tokens: Tensor, table: Tensor, scale: float, vectors: Tensor) -> Tensor:
-        program, rows, (vocabulary, hidden) = self._program(), tokens.numel(), _matrix("table", table)
+    def embed(self, tokens: Tensor, table: Matrix, vectors: Tensor, scale: float = 1.0) -> Tensor:
+        program, rows, (vocabulary, hidden) = self._program(), tokens.numel(), _matrix("table", table.data)
         out = program.result(rows, hidden)
         program.add(
             "embed",
             program.indices("tokens", tokens, rows, (-len(vectors), vocabulary)),
-            *program.typed("table", table, table.shape),
+            *program.typed("table", table.data, table.data.shape),
             *program.typed("vectors", vectors if len(vectors) else None, [len(vectors), hidden]),
-            *(rows, hidden, float(scale), out.data_ptr()),
+            *(rows, hidden, float(table.scale), float(scale), out.data_ptr()),
         )
         return out
 
@@ -118,18 +123,23 @@ class CpuOps(Ops):
     def qkv(self, x: Tensor, layer: Attention, cache: Tensor, layout: Layout) -> Tensor:
         program, rows, head_dim = self._program(), len(x), layer.head_dim
         kv, slots = _cache(program, layer, cache)
+        whole, (lines, rotated) = layer.norms_whole_projection, _matrix("rotation", layer.rotation)
+        if rotated % 2 or rotated > head_dim:
+            raise ValueError(f"rotation is {rotated} wide, but must be even and at most {head_dim=}")
         q = program.result(rows, layer.heads, head_dim)
         projected = program.result(rows, (layer.heads + 2 * layer.kv_heads) * head_dim)
         product, _packed = _product(program, x, layer.weight, projected)
         program.add(
             "qkv",
             *product,
-            *program.typed("bias", layer.bias, projected.shape[1:], layer.weight.dtype),
-            *_norm(program, "q_norm", layer.q_norm, head_dim),
-            *_norm(program, "k_norm", layer.k_norm, head_dim),
-            program.address("rotation", layer.rotation, [max(len(layer.rotation), 1), head_dim]),
+            *program.typed("bias", layer.bias, projected.shape[1:], layer.dtype),
+            *_norm(program, "q_norm", layer.q_norm, head_dim * (layer.heads if whole else 1)),
+            *_norm(program, "k_norm", layer.k_norm, head_dim * (layer.kv_heads if whole else 1)),
+            whole,
+            program.address("rotation", layer.rotation, [max(lines, 1), rotated]),
+            rotated,
             *kv,
-            program.indices("positions", layout.positions, rows, (-1, len(layer.rotation))),
+            program.indices("positions", layout.rotation_lines, rows, (-1, lines)),
             program.indices("slots", layout.slots, rows, (-1, slots)),
             q.data_ptr(),
         )
@@ -153,7 +163,7 @@ class CpuOps(Ops):
         )
         return out
 
-    def gated(self, x: Tensor, weight: Tensor, activation: Activation) -> Tensor:
+    def gated(self, x: Tensor, weight: Matrix, activation: Activation) -> Tensor:
         if activation not in ("silu", "gelu_tanh"):
             raise ValueError(f"activation is {activation!r}, but must be 'silu' or 'gelu_tanh'")
         program = self._program()
@@ -163,7 +173,7 @@ class CpuOps(Ops):
         return out
 
     def add_norm(
-        self, x: Tensor, weight: Tensor, before_add: Norm | None, residual: Tensor, norm: Norm
+        self, x: Tensor, weight: Matrix, before_add: Norm | None, residual: Tensor, norm: Norm
     ) -> tuple[Tensor, Tensor]:
         program, hidden = self._program(), len(weight)
         out = program.result(len(x), hidden)
@@ -172,19 +182,36 @@ class CpuOps(Ops):
         program.add("add_norm", *product, *norms, program.address("residual", residual, out.shape))
         return out, residual
 
-    def logits(self, x: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
+    def logits(self, x: Tensor, rows: Tensor, weight: Matrix) -> Tensor:
         program = self._program()
         out = program.result(rows.numel(), len(weight))
         product, _packed = _product(program, x, weight, out)
         program.add("logits", *product, program.indices("rows", rows, len(out), (0, len(x))))
         return out
 
-    def back_project(self, x: Tensor, weight: Tensor) -> Tensor:
-        """`x @ weight` in fp32, which carries a gradient back through a product with `weight`. Only a CPU needs it."""
-        program, (rows, inputs), outputs = self._program(), _matrix("x", x), _matrix("weight", weight)[1]
+    def tap(
+        self, stream: Tensor, codes: Tensor, vectors: Tensor, read: bool, norm: Norm | None, x: Tensor
+    ) -> Tensor | None:
+        program, (rows, hidden) = self._program(), _matrix("stream", stream)
+        copy = program.result(rows, hidden) if read else None
+        program.add(
+            "tap",
+            program.address("stream", stream, stream.shape),
+            program.indices("codes", codes, rows, (-len(vectors), len(vectors) + 1)),
+            program.address("vectors", vectors, [len(vectors), hidden]),
+            *_norm(program, "norm", norm, hidden),
+            *(rows, hidden, program.address("x", x, stream.shape), 0 if copy is None else copy.data_ptr()),
+        )
+        return copy
+
+    def project(self, x: Tensor, weight: Matrix) -> Tensor:
+        return self.logits(x, torch.arange(len(x), dtype=torch.int32, device="cpu"), weight)
+
+    def back_project(self, x: Tensor, weight: Matrix) -> Tensor:
+        program, (rows, inputs), outputs = self._program(), _matrix("x", x), _matrix("weight", weight.data)[1]
         out, source = program.result(rows, outputs), program.activations("x", x, x.shape)
-        weights = program.typed("weight", weight, [inputs, outputs])
-        program.add("back", source, *weights, rows, inputs, outputs, 0, out.data_ptr())
+        weights = program.typed("weight", weight.data, [inputs, outputs])
+        program.add("back", source, *weights, rows, inputs, outputs, 0, out.data_ptr(), float(weight.scale))
         return out
 
     def top_k(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:

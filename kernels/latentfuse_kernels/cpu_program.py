@@ -18,7 +18,21 @@ Fields = tuple[int | float, ...]
 Buffer = NDArray[np.uint8]
 Pool = list[tuple[int, Buffer]]  # with their addresses, smallest first
 
-_KINDS = ("embed", "norm", "qkv", "attention", "gated", "add_norm", "logits", "back", "top_k", "sample", "noise")
+_KINDS = (
+    "embed",
+    "norm",
+    "qkv",
+    "attention",
+    "gated",
+    "add_norm",
+    "logits",
+    "tap",
+    "back",
+    "top_k",
+    "sample",
+    "noise",
+    "backward",
+)
 _CHECKS = ("bounds", "spans")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _RESULTS = {torch.float32: np.float32, torch.int32: np.int32}

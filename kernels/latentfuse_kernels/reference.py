@@ -1,4 +1,4 @@
-"""Each op in plain, differentiable torch: the specification, and the path for devices without kernels."""
+"""Each op in plain, differentiable torch: the specification that the kernels are tested against."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -10,27 +10,38 @@ from torch import Tensor
 
 from latentfuse_kernels import philox
 from latentfuse_kernels.arguments import Activation, Attention, Draws, Ints, Layout, Norm, Plan
+from latentfuse_kernels.matrix import Matrix
 
 Result = TypeVar("Result")
+WIDENED = 1 << 24  # weights that are held in fp32 at a time
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     x = x.float()
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * (norm.offset + norm.weight.float())
+    x = x if norm.eps is None else x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps)
+    return x * (norm.offset + norm.weight.float())
 
 
-def rotated_qkv(x: Tensor, layer: Attention, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """[..., T, heads or kv_heads, D] each, in the weights' dtype."""
-    dtype = layer.weight.dtype
-    projected = F.linear(x.to(dtype), layer.weight, layer.bias).unflatten(-1, (-1, layer.head_dim))
+def product(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias` in fp32."""
+    result = F.linear(x.to(weight.data.dtype), weight.data, bias).float()
+    return result if weight.scale == 1 else result * weight.scale
+
+
+def rotated_qkv(x: Tensor, layer: Attention, lines: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """[..., T, heads or kv_heads, D] each, in the KV's dtype. `lines` index the rotation."""
+    projected = product(x, layer.weight, layer.bias).unflatten(-1, (-1, layer.head_dim))
     q, k, v = projected.split([layer.heads, layer.kv_heads, layer.kv_heads], dim=-2)
-    cos, sin = layer.rotation[positions.long()].unsqueeze(-2).chunk(2, dim=-1)
+    cos, sin = layer.rotation[lines.long()].unsqueeze(-2).chunk(2, dim=-1)
+    half = cos.shape[-1]
 
     def rotate(heads: Tensor, norm: Norm | None) -> Tensor:
-        low, high = (rms_norm(heads, norm) if norm else heads.float()).chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(dtype)
+        if norm:
+            heads = rms_norm(heads.flatten(-2) if layer.norms_whole_projection else heads, norm).view(heads.shape)
+        low, high, rest = heads.split([half, half, layer.head_dim - 2 * half], dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(layer.dtype)
 
-    return rotate(q, layer.q_norm), rotate(k, layer.k_norm), v
+    return rotate(q, layer.q_norm), rotate(k, layer.k_norm), v.to(layer.dtype)
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, layer: Attention) -> Tensor:
@@ -46,9 +57,9 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, layer: Attention) -> Tenso
 class Ops:
     """The ops of a step. A backend overrides them with kernels that compute the same.
 
-    Weights are row-major [out, in], and share one dtype with the KV cache [2, kv_heads, slots, D]. The residual
-    stream, logits and latents are fp32. Activations (`x`, `q`) are in the weights' dtype or fp32, as the backend
-    likes: it only has to accept its own. Indices are int32.
+    The KV cache is [2, kv_heads, slots, D], in the model's dtype. The residual stream, logits and latents are fp32.
+    Activations (`x`, `q`) are in the model's dtype or fp32, as the backend likes: it only has to accept its own.
+    Indices are int32. Only an embedding and a head may have a `Matrix.scale`.
     """
 
     name = "torch"
@@ -80,19 +91,19 @@ class Ops:
         """`Layout.plan` for these rows, in layers of this shape."""
         return Plan()
 
-    def embed(self, tokens: Tensor, table: Tensor, scale: float, vectors: Tensor) -> Tensor:
-        """[T, H] fp32: `table[t] * scale`, or `vectors[-1 - t]` for a negative t, rounded to the table's dtype."""
-        x = (table[tokens.clamp(min=0).long()].float() * scale).to(table.dtype)
+    def embed(self, tokens: Tensor, table: Matrix, vectors: Tensor, scale: float = 1.0) -> Tensor:
+        """[T, H] fp32: row t of `table`, or `vectors[-1 - t]` for a negative t, rounded as the table is, by `scale`."""
+        x = table.rows(tokens.clamp(min=0).long())
         if len(vectors):
-            x = torch.where(tokens[:, None] < 0, vectors[(-1 - tokens).clamp(min=0).long()].to(table.dtype), x)
-        return x.float()
+            x = torch.where(tokens[:, None] < 0, vectors[(-1 - tokens).clamp(min=0).long()], x)
+        return x.to(table.data.dtype).float() * scale
 
     def norm(self, residual: Tensor, norm: Norm) -> Tensor:
         return rms_norm(residual, norm).to(norm.weight.dtype)
 
     def qkv(self, x: Tensor, layer: Attention, cache: Tensor, layout: Layout) -> Tensor:
         """Project, norm and rotate; write k and v to the rows' slots, and return q [T, heads, D]."""
-        q, k, v = rotated_qkv(x, layer, layout.positions)
+        q, k, v = rotated_qkv(x, layer, layout.rotation_lines)
         live = layout.slots >= 0
         cache[:, :, layout.slots[live].long()] = torch.stack([k[live], v[live]]).transpose(1, 2)
         return q
@@ -111,22 +122,48 @@ class Ops:
             first = row + 1
         return mixed
 
-    def gated(self, x: Tensor, weight: Tensor, activation: Activation) -> Tensor:
+    def gated(self, x: Tensor, weight: Matrix, activation: Activation) -> Tensor:
         """`activation(gate) * up`, where `weight` holds the gate's rows and then the up projection's."""
-        gate, up = F.linear(x.to(weight.dtype), weight).float().chunk(2, dim=-1)
-        return ((F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up).to(weight.dtype)
+        gate, up = product(x, weight).chunk(2, dim=-1)
+        return ((F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up).to(x.dtype)
 
     def add_norm(
-        self, x: Tensor, weight: Tensor, before_add: Norm | None, residual: Tensor, norm: Norm
+        self, x: Tensor, weight: Matrix, before_add: Norm | None, residual: Tensor, norm: Norm
     ) -> tuple[Tensor, Tensor]:
         """Add the projection of `x` to the residual: (its norm, the new residual). May overwrite `residual`."""
-        delta = F.linear(x.to(weight.dtype), weight).float()
+        delta = product(x, weight)
         residual = residual + (rms_norm(delta, before_add) if before_add else delta)
-        return rms_norm(residual, norm).to(weight.dtype), residual
+        return rms_norm(residual, norm).to(norm.weight.dtype), residual
 
-    def logits(self, x: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
+    def tap(
+        self, stream: Tensor, codes: Tensor, vectors: Tensor, read: bool, norm: Norm | None, x: Tensor
+    ) -> Tensor | None:
+        """Edit rows of `stream` [T, H] in place, and with `read`, return an fp32 copy of all of it.
+
+        A row with the code c > 0 gains `vectors[c - 1]`, and one with c < 0 becomes `vectors[-c - 1]`. With a `norm`,
+        those rows of `x` become their norms.
+        """
+        edited = codes != 0
+        rows = vectors[codes[edited].abs().long() - 1] + stream[edited].float().where(codes[edited, None] > 0, 0.0)
+        stream[edited] = rows.to(stream.dtype)
+        if norm:
+            x[edited] = rms_norm(rows, norm).to(x.dtype)
+        return stream.to(torch.float32, copy=True) if read else None
+
+    def logits(self, x: Tensor, rows: Tensor, weight: Matrix) -> Tensor:
         """[R, vocabulary] fp32 for `x[rows]`. R may be 0."""
-        return F.linear(x[rows.long()].to(weight.dtype), weight).float()
+        return product(x[rows.long()], weight)
+
+    def project(self, x: Tensor, weight: Matrix) -> Tensor:
+        """`x @ weight.T` in fp32, outside a step, for [rows, inputs] `x` of any dtype."""
+        return product(x, weight)
+
+    def back_project(self, x: Tensor, weight: Matrix) -> Tensor:
+        """`x @ weight` in fp32, which carries a gradient back through a product with `weight`."""
+        rows, total = max(WIDENED // weight.inputs, 1), x.new_zeros(len(x), weight.inputs, dtype=torch.float32)
+        for first in range(0, len(weight), rows):
+            total.addmm_(x[:, first : first + rows].float(), weight.rows(slice(first, first + rows)))
+        return total
 
     def top_k(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The k likeliest tokens' log-probabilities [R, k] and ids, best first; of equals, the lowest id first.

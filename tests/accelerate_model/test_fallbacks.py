@@ -163,10 +163,10 @@ def test_new_weights_are_noticed(update):
 def test_the_weights_are_not_copied_and_a_cast_frees_the_old_ones():
     fast = accelerate(model())
     weights = fast.acceleration._session.weights
-    assert weights.layers[1].gate_up.data_ptr() == layer(fast).mlp.gate_proj.weight.data_ptr()
-    assert weights.head.data_ptr() == fast.lm_head.weight.data_ptr()
+    assert weights.layers[1].mlp.gate_up.data.data_ptr() == layer(fast).mlp.gate_proj.weight.data_ptr()
+    assert weights.head.data.data_ptr() == fast.lm_head.weight.data_ptr()
     fast.generate(ids(5), max_new_tokens=3)
-    old = weakref.ref(weights.layers[1].gate_up)
+    old = weakref.ref(weights.layers[1].mlp.gate_up.data)
     del weights
     assert fast.to(tiny.DEVICE) and old() is not None
     assert fast.to(torch.float16) and old() is None
@@ -179,7 +179,7 @@ def test_memory_stays_bounded_and_a_longer_call_falls_back():
     for seed in range(12):
         batch = torch.cat([ids(25, seed % 5).expand(2, -1), ids(4, seed, rows=2)], 1)
         assert_agree(pair, lambda it, batch=batch: (it(batch), it(batch[:1, :9]), it(ids(session.size - 1, 9)))[:2])
-        assert sum(len(it.inputs) for it in session._prefixes._branches.values()) <= session.size
+        assert sum(len(it.inputs) for it in session.prefixes._tree._branches.values()) <= session.size
     assert len(session.head._known) * 272 * 4 <= 2**15
     assert_agree(pair, lambda it: it(ids(200)), fallback="raise memory_gib")
 

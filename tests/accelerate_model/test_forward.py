@@ -61,8 +61,8 @@ def test_a_sequence_that_keeps_replacing_its_end_stays_quick_to_match():
     assert_agree(pair, script)
     session = pair[1].acceleration._session
     assert pair[1].acceleration.computed_positions == 2 * 80
-    assert len(session._prefixes.context(embeddings(pair[0], 80)[0]).lineage()) <= 32
-    session._prefixes.clear()
+    assert len(session.prefixes._tree.context(embeddings(pair[0], 80)[0]).lineage()) <= 32
+    session.prefixes._tree.clear()
     assert session.engine.kv_tokens_used == 0
 
 
@@ -88,7 +88,7 @@ def test_the_returned_cache_can_be_passed_back(family):
         model(ids(40, seed=1))
         second = model(ids(3, seed=2), past_key_values=first.past_key_values)
         second.logits.square().mean().backward()  # through the cache, as Coconut trains
-        return second.logits, model.get_decoder().layers[0].self_attn.k_proj.weight.grad
+        return second.logits, [it.grad for it in model.get_decoder().layers[0].self_attn.parameters()]
 
     assert_agree(twins(family), script, fallback="its own cache")
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_model, save_model
 from twins import assert_agree, assert_same, ids, model, twins
 
 from latentfuse import accelerate
-from latentfuse.runtime.runner import Runner
+from latentfuse.runtime.execute.runner import Runner
 from latentfuse_kernels import ops_for
 
 

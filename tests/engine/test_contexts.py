@@ -79,7 +79,7 @@ def test_vectors_edited_in_place(engine, reference):
         runs.append((engine.prefill(inputs), tiny.greedy(reference, inputs, 8)))
         inputs[4] *= -1
     assert runs[0][1] != runs[1][1]
-    engine.scheduler.cache.evict_all()  # what is computed again must be what was given
+    engine.scheduler.allocator.evict_all()  # what is computed again must be what was given
     assert [engine.generate([context], 8)[0].token_ids for context, _ in runs] == [tokens for _, tokens in runs]
 
 

@@ -7,7 +7,7 @@ from tiny import error
 
 from latentfuse import Engine, Question
 from latentfuse.methods import LTPO, CoT
-from latentfuse.model.chat import Chat
+from latentfuse.text.chat import Chat
 from latentfuse_kernels import philox
 
 

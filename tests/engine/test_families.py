@@ -95,9 +95,9 @@ def test_weights_are_held_once_and_the_model_still_works(tmp_path):
     engines = [tiny.engine(model), tiny.engine(model)]
     for engine in engines:
         weights, block = engine.checkpoint.decoder.weights, model.model.layers[1]
-        assert weights.layers[1].attention.weight.data_ptr() == block.self_attn.q_proj.weight.data_ptr()
-        assert weights.layers[1].gate_up[112:].data_ptr() == block.mlp.up_proj.weight.data_ptr()
-        assert weights.head.data_ptr() == model.lm_head.weight.data_ptr()
+        assert weights.layers[1].attention.weight.data.data_ptr() == block.self_attn.q_proj.weight.data_ptr()
+        assert weights.layers[1].mlp.gate_up.data[112:].data_ptr() == block.mlp.up_proj.weight.data_ptr()
+        assert weights.head.data.data_ptr() == model.lm_head.weight.data_ptr()
     assert error(tiny.forward(model, tiny.ids(9))[0], before) < 1e-6
     model.save_pretrained(tmp_path)
     assert_equals_transformers(Engine(tmp_path, kv_tokens=256), tiny.model("qwen2"))

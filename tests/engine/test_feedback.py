@@ -4,7 +4,7 @@ import pytest
 import tiny
 import torch
 
-from latentfuse.runtime.generation import Feedback
+from latentfuse.runtime.schedule.decoding import Feedback
 
 
 def naive(reference, prompt, feedback, count):

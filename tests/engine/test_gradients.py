@@ -4,8 +4,8 @@ import pytest
 import tiny
 import torch
 
-from latentfuse.runtime import gradient as gradient_path
-from latentfuse.runtime import linear
+from latentfuse.runtime.execute import linear
+from latentfuse.runtime.schedule import gradient as gradient_path
 
 
 def confidence(logits, hidden):
@@ -50,7 +50,7 @@ def test_a_16_bit_gradient_is_as_close_to_fp32_as_transformers_own(dtype, rows):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("tracked", [False, True])
 def test_a_wide_product_loses_nothing_to_the_weights_dtype(dtype, tracked, monkeypatch):
-    monkeypatch.setattr(linear, "BLOCK", 1000)
+    monkeypatch.setattr("latentfuse_kernels.reference.WIDENED", 1000)
     a, b = 1e-8 * tiny.vectors(3, 90).to(tiny.DEVICE), tiny.vectors(90, 64).to(tiny.DEVICE, dtype)
     product = linear.wide_product(a.requires_grad_(tracked), b)
     assert product.requires_grad == tracked and tiny.error(product, a.double() @ b.double()) < 1e-6

@@ -10,8 +10,8 @@ from tokenizers import AddedToken
 from latentfuse import Engine, Question, Solution
 from latentfuse.evaluation import Problem, grade
 from latentfuse.methods import CoT, LatentSeek, SelfConsistency, SelfRefine
-from latentfuse.model.chat import Chat
-from latentfuse.model.detokenizer import Detokenizer
+from latentfuse.text.chat import Chat
+from latentfuse.text.detokenizer import Detokenizer
 
 THINKING = tiny.TEMPLATE + "<think>\n\n"  # Jinja drops one closing newline
 

@@ -10,14 +10,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from latentfuse.runtime.batch import Sampling
-from latentfuse.runtime.cache import Cache
-from latentfuse.runtime.context import Context
-from latentfuse.runtime.generation import Decoding, Generate
-from latentfuse.runtime.requests import Prefill, Score
-from latentfuse.runtime.scheduler import Scheduler
-from latentfuse.runtime.timeline import Timeline
-from latentfuse.runtime.tree import Tree
+from latentfuse.runtime.execute.batch import Sampling
+from latentfuse.runtime.kv.allocator import SlotAllocator
+from latentfuse.runtime.kv.context import Context
+from latentfuse.runtime.schedule.decoding import Decoding
+from latentfuse.runtime.schedule.generate import Generate
+from latentfuse.runtime.schedule.prefill import Prefill
+from latentfuse.runtime.schedule.scheduler import Scheduler
+from latentfuse.runtime.schedule.score import Candidates, Score
+from latentfuse.runtime.speculate.tree import Tree
+from latentfuse.runtime.tasks.timeline import Timeline
 
 VOCABULARY, VECTOR = 199, -1
 CHECKPOINT = SimpleNamespace(chat=SimpleNamespace(decode=lambda ids: ""))
@@ -51,7 +53,7 @@ class HashStep:
 
 
 class HashRunner:
-    ops, device, has_pool = SimpleNamespace(step_rows=512), torch.device("cpu"), True
+    ops, device, has_pool, short_length = SimpleNamespace(step_rows=512), torch.device("cpu"), True, None
 
     def __init__(self, most_rows):
         self.kv, self.most_rows = {}, most_rows  # by slot: the hash before its row, and after
@@ -75,30 +77,28 @@ class HashRunner:
 class RandomDrafts:
     """Offers each answer its true next tokens, beside a wrong one, half of the time."""
 
-    alternatives = 1
+    drafter = SimpleNamespace(alternatives=1)
 
     def __init__(self, draws):
         self.draws = draws
 
-    def awake(self, running, others_wait):
+    def should_draft(self, *state):
         return self.draws.random() < 0.5
 
-    def draft(self, running):
-        for request in running:
-            if isinstance(request, Generate) and request.draft_room:
-                true = answer(request.prompt.token_ids() + request.token_ids, min(request.draft_room, 3))
-                request.draft = Tree.of([*enumerate(true, -1), (-1, true[0] + 1)])
+    def draft(self, depths):
+        answers = {it: answer(it.prompt.token_ids() + it.token_ids, min(depth, 3)) for it, depth in depths.items()}
+        return {it: Tree.of([*enumerate(true, -1), (-1, true[0] + 1)]) for it, true in answers.items()}
 
-    def study(self, running, step):
+    def launched(self, *state):
         pass
 
-    observe = study
+    settle = launched
 
 
 def run_forest(seed):
     draws = random.Random(seed)
     size = draws.randint(12, 48)
-    cache, drafts = Cache(size), RandomDrafts(draws) if draws.random() < 0.3 else None
+    cache, drafts = SlotAllocator(size), RandomDrafts(draws) if draws.random() < 0.3 else None
     scheduler = Scheduler(HashRunner(draws.choice([4, 512, 512, 512])), cache, drafts, Timeline())
     scheduler.max_rows, scheduler.read_late = draws.choice([3, 16, 512]), draws.random() < 0.5
     contexts, outcomes, expected = [Context(cache, [])], {}, {}
@@ -120,10 +120,10 @@ def run_forest(seed):
             request, right = Generate(context, decoding, CHECKPOINT, None), answer(prompt, count)
         elif kind < 0.9:
             count, rows = draws.randint(1, 4), draws.randint(1, room)
-            request = Score(context, torch.zeros(count, rows, 1), 1, False, False)
+            request = Score(context, Candidates(torch.zeros(count, rows, 1)), 1, False, False)
             right = [state % VOCABULARY for state in hashes(prompt + [VECTOR] * rows)[-rows:]] * count
         else:
-            request, right = Prefill(context, lambda *_: [], len(context)), []
+            request, right = Prefill(context), None
         expected[request] = right
 
         def done(outcome):
@@ -158,6 +158,6 @@ def run_forest(seed):
 
 @pytest.mark.parametrize("growth", [0, 4, 96])
 def test_every_forest_finishes_with_the_right_tokens_and_an_empty_pool(growth, monkeypatch):
-    monkeypatch.setattr("latentfuse.runtime.generation.GROWTH", growth)
+    monkeypatch.setattr("latentfuse.runtime.schedule.generate.GROWTH", growth)
     for seed in range(1000):
         run_forest(1000 * growth + seed)

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 from latentfuse import Question, Solution
 from latentfuse.methods import LTPO, CoT
-from latentfuse.runtime.cache import Cache, Residence
-from latentfuse.runtime.generation import Feedback
+from latentfuse.runtime.kv.allocator import Allocation, SlotAllocator
+from latentfuse.runtime.schedule.decoding import Feedback
 
 
 @pytest.fixture(params=[False, True], ids=["read at once", "read late"])
@@ -196,7 +196,7 @@ def test_ctrl_c_at_any_moment():
         with suppress(KeyboardInterrupt), ctrl_c_after(events):
             engine.run(work)
         assert engine.run(work) == expected, events
-        engine.scheduler.cache.evict_all()
+        engine.scheduler.allocator.evict_all()
         assert engine.kv_tokens_used == 0 and not engine.scheduler.busy, events
         engine.prefill(kept)
 
@@ -218,23 +218,23 @@ def test_the_profile_is_a_timeline_of_questions_and_steps(tmp_path):
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.sampled_from(["take", "unpin", "drop"]), st.integers(0, 12)), max_size=60))
 def test_no_slot_is_ever_lost_or_held_twice(actions):
-    cache, held = Cache(32), []
+    cache, held = SlotAllocator(32), []
     for action, number in actions:
-        pinned = {residence: residence.slots.tolist() for residence in held if residence.pins}
+        pinned = {allocation: allocation.slots.tolist() for allocation in held if allocation.pins}
         if action == "take":
             slots = cache.take(number)
             assert (slots is None) == (number > 32 - sum(map(len, pinned.values())))
             if slots is not None:
-                held.append(Residence())
+                held.append(Allocation())
                 cache.adopt(held[-1], slots)
                 cache.pin(held[-1])
-            assert all(residence.slots.tolist() == slots for residence, slots in pinned.items())
+            assert all(allocation.slots.tolist() == slots for allocation, slots in pinned.items())
         elif held:
-            residence = held[number % len(held)]
-            residence.pins = 0
+            allocation = held[number % len(held)]
+            allocation.pins = 0
             if action == "drop":
-                held.remove(residence)
-                cache.abandoned.append(residence)
+                held.remove(allocation)
+                cache.abandoned.append(allocation)
         free = cache.free
         assert sorted([*cache._stack[:free], *(slot for it in held for slot in it.slots)]) == list(range(32))
 
@@ -242,7 +242,7 @@ def test_no_slot_is_ever_lost_or_held_twice(actions):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_forks_in_a_tight_pool_equal_a_roomy_run(seed, monkeypatch):
     """Each job forks any earlier context at any point, and then scores, generates or prefills on it."""
-    monkeypatch.setattr("latentfuse.runtime.generation.GROWTH", 0)  # so that answers are preempted
+    monkeypatch.setattr("latentfuse.runtime.schedule.generate.GROWTH", 0)  # so that answers are preempted
 
     async def job(model, contexts, random):
         parent = contexts[random.integers(len(contexts))]

@@ -95,4 +95,4 @@ def test_memory_stays_flat_and_the_pool_ends_empty():
     contexts.clear()
     gc.collect()
     assert engine.kv_tokens_used == 0 and not engine.scheduler.busy
-    assert sorted(engine.scheduler.cache.take(160)) == list(range(160))
+    assert sorted(engine.scheduler.allocator.take(160)) == list(range(160))

@@ -8,9 +8,10 @@ import torch
 
 from latentfuse import Question
 from latentfuse.methods import LTPO, CoT
-from latentfuse.runtime.drafts import Index
-from latentfuse.runtime.speculation import Speculator, StepCosts
-from latentfuse.runtime.tree import Tree
+from latentfuse.runtime.speculate.costs import StepCosts
+from latentfuse.runtime.speculate.ngrams import Index
+from latentfuse.runtime.speculate.policy import Speculator
+from latentfuse.runtime.speculate.tree import Tree
 
 PROMPTS = [tiny.ids(9), tiny.vectors(5, 64), tiny.ids(126, seed=3)]
 
@@ -71,7 +72,7 @@ def test_drafts_fade_out_as_rows_become_dear():
     few, many = tiny.engine(batch_invariant=True), tiny.engine(kv_tokens=8192, batch_invariant=True)
     for engine in (few, many):
         tiny.draft_freely(engine).generate(PROMPTS[:1], 200, stop_ids=[])
-        engine.scheduler.speculator = Speculator(engine.checkpoint.ops)
+        engine.scheduler.speculator = Speculator(engine.scheduler.speculator.drafter, engine.checkpoint.ops)
     assert len(verified_rows(few, PROMPTS[:1], cost)) < 50
     assert sum(map(cost, verified_rows(many, PROMPTS[:1] * 32, cost))) < 1.03 * 200 * cost(32)
 
@@ -82,7 +83,7 @@ def test_text_that_does_not_repeat_costs_under_three_percent():
 
     engine = tiny.engine(batch_invariant=True)
     tiny.draft_freely(engine).generate(PROMPTS[:1], 200, stop_ids=[], temperature=50.0, seed=1)  # drafts that mislead
-    engine.scheduler.speculator = Speculator(engine.checkpoint.ops)
+    engine.scheduler.speculator = Speculator(engine.scheduler.speculator.drafter, engine.checkpoint.ops)
     rows = verified_rows(engine, PROMPTS[:1], cost, temperature=50.0)
     assert max(rows) > 1
     assert sum(map(cost, rows)) < 1.03 * 200 * cost(1)
@@ -119,7 +120,7 @@ def test_a_tree_is_laid_out_in_branches():
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
 def test_bf16_is_bit_identical_whatever_the_neighbours_drafts_or_evictions(family, monkeypatch):
-    monkeypatch.setattr("latentfuse.runtime.generation.GROWTH", 0)  # so that answers are preempted
+    monkeypatch.setattr("latentfuse.runtime.schedule.generate.GROWTH", 0)  # so that answers are preempted
     model = tiny.model(family, hidden_size=1024, intermediate_size=1536).bfloat16()
     questions = [f"Question {'x' * 40 * index}?" for index in range(4)]
 
@@ -167,7 +168,10 @@ def test_where_rounding_depends_on_a_step_s_size_no_clock_sizes_it(monkeypatch):
         monkeypatch.setattr("time.perf_counter", lambda: now.append(now.pop() + noise.random() ** 8) or now[0])
         engine, rows = tiny.engine(), []
         engine.checkpoint.ops.invariant_rows = 24
-        engine.scheduler.speculator, run = Speculator(engine.checkpoint.ops), engine.scheduler.runner.run
+        engine.scheduler.speculator, run = (
+            Speculator(engine.scheduler.speculator.drafter, engine.checkpoint.ops),
+            engine.scheduler.runner.run,
+        )
         engine.scheduler.runner.run = lambda batch, last: rows.append((len(batch), batch.drafted)) or run(batch, last)
         for _ in range(2):
             engine.generate([tiny.ids(9, seed) for seed in range(8)], 60, stop_ids=[])

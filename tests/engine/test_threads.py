@@ -9,7 +9,7 @@ import torch
 
 from latentfuse import Question
 from latentfuse.methods import LTPO
-from latentfuse.model.chat import Chat
+from latentfuse.text.chat import Chat
 
 
 @pytest.fixture(autouse=True)

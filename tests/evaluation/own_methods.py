@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from latentfuse import Solution
-from latentfuse.methods.learning import Learning
+from latentfuse.methods.shared.learning import Learning
 
 
 def meet_mishap(*names):

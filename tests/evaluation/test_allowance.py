@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from latentfuse import Question
+from latentfuse.evaluation.run.worker import Worker
 from latentfuse.evaluation.settings import EngineSettings
-from latentfuse.evaluation.worker import Worker
 from latentfuse.runtime import allowance
-from latentfuse.runtime.memory import free_bytes
+from latentfuse.runtime.kv.budget import free_bytes
 
 pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="cgroups are Linux's")
 

@@ -14,8 +14,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from latentfuse.cli import main
-from latentfuse.evaluation import fingerprints
-from latentfuse.evaluation.run import Run
+from latentfuse.evaluation.run import fingerprints
+from latentfuse.evaluation.run.plan import Run
 from latentfuse.evaluation.settings import DataSettings, EngineSettings, PromptSettings, RunSettings
 from latentfuse.options import build_methods
 

@@ -6,10 +6,10 @@ from contextlib import nullcontext
 
 import pytest
 
-from latentfuse.evaluation import cluster
-from latentfuse.evaluation.host import Host, Reply
+from latentfuse.evaluation.run import cluster
+from latentfuse.evaluation.run.host import Host, Reply
 from latentfuse.evaluation.settings import EngineSettings, InputError, RunSettings
-from latentfuse.runtime.scheduler import Scheduler
+from latentfuse.runtime.schedule.scheduler import Scheduler
 
 
 class Seats:

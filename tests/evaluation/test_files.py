@@ -7,8 +7,8 @@ import pyarrow.parquet
 import pytest
 
 from latentfuse.evaluation import Problem, load_questions
+from latentfuse.evaluation.data.sources import BENCHMARKS
 from latentfuse.evaluation.settings import InputError
-from latentfuse.evaluation.sources import BENCHMARKS
 
 CLEAN = [Problem("0", "What is 2, doubled?", "4"), Problem("1", "Name the café's room.", "007")]
 CSV = 'question,answer\n"What is 2, doubled?",4\nName the café\'s room.,007\n'

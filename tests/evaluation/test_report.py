@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from latentfuse.cli import main
-from latentfuse.evaluation.charts import charts
-from latentfuse.evaluation.folder import locked
-from latentfuse.evaluation.intervals import paired, wilson
-from latentfuse.evaluation.report import Report
+from latentfuse.evaluation.report.charts import charts
+from latentfuse.evaluation.report.comparison import Report
+from latentfuse.evaluation.report.intervals import paired, wilson
+from latentfuse.evaluation.run.folder import locked
 
 MARKUP = "</script><img src=x onerror=\"document.title='ran'\"><!-- [bold]a[/red] {{ 1 + 1 }} \u2028 é"
 

@@ -11,7 +11,8 @@ import pytest
 
 from latentfuse import Engine, Question
 from latentfuse.cli import main
-from latentfuse.evaluation import load_questions, tables
+from latentfuse.evaluation import load_questions
+from latentfuse.evaluation.data import tables
 from latentfuse.evaluation.settings import InputError
 from latentfuse.methods.latentevolve.store import Manifest
 

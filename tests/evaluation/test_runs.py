@@ -7,7 +7,7 @@ import pytest
 
 from latentfuse import Engine
 from latentfuse.evaluation import load_questions
-from latentfuse.evaluation.folder import locked
+from latentfuse.evaluation.run.folder import locked
 from latentfuse.methods import LTPO, CoT
 
 

@@ -14,7 +14,7 @@ import psutil
 import pytest
 import torch
 
-from latentfuse.evaluation import processes
+from latentfuse.evaluation.run import processes
 from latentfuse.evaluation.settings import InputError
 
 

@@ -26,6 +26,7 @@ from triton.runtime.jit import create_function_from_signature
 from latentfuse_kernels.arguments import Attention, Draws, Layout, Norm
 from latentfuse_kernels.gpu import BUCKETS
 from latentfuse_kernels.gpu.checksum import checksums
+from latentfuse_kernels.matrix import Matrix
 
 TENSOR_MEMORY_COLUMNS = 512  # on sm_100, whose tensor cores keep their sums there
 
@@ -34,24 +35,29 @@ def launch_everything(ops, shape, rows, dtype):
     def empty(*size, dtype=dtype):
         return torch.empty(size, dtype=dtype, device="meta")
 
+    def matrix(*size):
+        return Matrix(empty(*size))
+
     hidden, inner, dim, kind = shape["hidden_size"], shape["intermediate_size"], shape["head_dim"], shape["model_type"]
     heads, kv_heads, gemma = shape["num_attention_heads"], shape["num_key_value_heads"], kind == "gemma3_text"
     width, ints, reals = (heads + 2 * kv_heads) * dim, empty(rows, dtype=torch.int32), empty(rows, dtype=torch.float32)
     norm, head_norm = Norm(empty(hidden), 1e-6), Norm(empty(dim), 1e-6) if gemma or kind == "qwen3" else None
-    weights = empty(width, hidden), empty(width) if kind == "qwen2" else None, head_norm, head_norm
+    weights = matrix(width, hidden), empty(width) if kind == "qwen2" else None, head_norm, head_norm
     cache, positions = empty(2, kv_heads, 1000, dim), np.arange(rows, dtype=np.int32)
-    table = empty(shape["vocab_size"], hidden)
+    table = matrix(shape["vocab_size"], hidden)
 
-    residual = ops.embed(ints, table, 2.0, reals)
+    residual = ops.embed(ints, table, reals)
     x = ops.norm(residual, norm)
     for window in {None, shape.get("sliding_window")}:
-        layer = Attention(*weights, empty(4096, dim, dtype=torch.float32), heads, kv_heads, dim, 0.1, window)
+        layer = Attention(*weights, empty(4096, dim, dtype=torch.float32), heads, kv_heads, dim, 0.1, window, dtype)
         plan = ops.plan(positions, 0 * positions, positions, layer, captured=rows <= BUCKETS[-1])
         layout = Layout(*[ints] * 5, plan, empty(len(plan.words), dtype=torch.int32))
         mixed = ops.attention(ops.qkv(x, layer, cache, layout), layer, cache, layout)
-    ops.add_norm(mixed, empty(hidden, heads * dim), norm if gemma else None, residual, norm)
-    gated = ops.gated(x, empty(2 * inner, hidden), "gelu_tanh" if gemma else "silu")
-    ops.add_norm(gated, empty(hidden, inner), norm if gemma else None, residual, norm)
+    ops.add_norm(mixed, matrix(hidden, heads * dim), norm if gemma else None, residual, norm)
+    gated = ops.gated(x, matrix(2 * inner, hidden), "gelu_tanh" if gemma else "silu")
+    ops.add_norm(gated, matrix(hidden, inner), norm if gemma else None, residual, norm)
+    ops.tap(residual, ints, reals, True, norm, x)
+    ops.tap(x, ints, reals, False, None, x)
     logits = ops.logits(x, ints[: BUCKETS[-1]], table)
     ops.top_k(logits, 10)
     ops.sample(logits, Draws(empty(rows, dtype=torch.int64), ints, reals, ints, reals))

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from latentfuse_kernels.arguments import Attention, Draws, Layout
 from latentfuse_kernels.cpu import CpuOps, instruction_sets
+from latentfuse_kernels.matrix import Matrix
 from latentfuse_kernels.reference import Ops
 
 every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -24,7 +25,7 @@ def ints(values):
 
 
 def product(ops, x, weight):
-    return ops.logits(x, ints(range(len(x))), weight)
+    return ops.project(x, Matrix(weight))
 
 
 def guarded(tensor):
@@ -59,7 +60,7 @@ def test_back_projection_adds_the_weights_rows_in_order(ops, dtype):
         torch.set_num_threads(1 + index % 3)
         x, weight = torch.randn(rows, inputs).bfloat16().float(), torch.randn(inputs, outputs).bfloat16().to(dtype)
         expected = sum(column[:, None] * row.float() for column, row in zip(x.T, weight, strict=True))
-        assert torch.equal(ops.back_project(guarded(x), guarded(weight)), expected), (rows, inputs, outputs)
+        assert torch.equal(ops.back_project(guarded(x), Matrix(guarded(weight))), expected), (rows, inputs, outputs)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -71,7 +72,7 @@ def test_every_remainder_of_rows_and_outputs(ops, threads):
         gated = F.silu(exact[:, :outputs]) * exact[:, outputs : 2 * outputs]
         for rows in [*range(1, 10), 17]:
             assert torch.equal(product(ops, x[:rows], weight[:outputs]), exact[:rows, :outputs]), (rows, outputs)
-            found = ops.gated(x[:rows], weight[: 2 * outputs], "silu")
+            found = ops.gated(x[:rows], Matrix(weight[: 2 * outputs]), "silu")
             assert torch.allclose(found, gated[:rows], rtol=1e-5, atol=0), (rows, outputs)
 
 
@@ -80,12 +81,12 @@ def test_a_rows_products_ignore_its_neighbours_and_the_threads(ops, dtype):
     x, weight = torch.randn(260, 2150), (torch.randn(2 * 53, 2150) / 40).to(dtype)
     x[100] = torch.nan
     torch.set_num_threads(1)
-    whole = product(ops, x, weight), ops.gated(x, weight, "silu")
+    whole = product(ops, x, weight), ops.gated(x, Matrix(weight), "silu")
     for count in [*range(1, 15), 33, 70]:
         torch.set_num_threads(1 + count % 3)
         part = slice(count, 2 * count) if count < 50 else slice(101, 101 + count)
         assert torch.equal(product(ops, x[part], weight), whole[0][part])
-        assert torch.equal(ops.gated(x[part], weight, "silu"), whole[1][part])
+        assert torch.equal(ops.gated(x[part], Matrix(weight), "silu"), whole[1][part])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -93,14 +94,16 @@ def test_every_16_bit_number_is_read_and_rounded_as_torch_does(ops, dtype):
     table = torch.arange(-(2**15), 2**15).short().view(dtype).view(256, 256)
     tokens, vectors = ints(range(256)), torch.zeros(0, 256)
     for scale in [1.0, 1.5, 0.37]:
-        expected = Ops().embed(tokens, table, scale, vectors)
-        torch.testing.assert_close(ops.embed(tokens, table, scale, vectors), expected, rtol=0, atol=0, equal_nan=True)
+        expected = Ops().embed(tokens, Matrix(table, scale), vectors)
+        torch.testing.assert_close(
+            ops.embed(tokens, Matrix(table, scale), vectors), expected, rtol=0, atol=0, equal_nan=True
+        )
 
 
 def sequence(dtype, group, head_dim, window, length):
     """Queries for one sequence whose keys lie scattered in a cache that is otherwise NaN."""
-    weight = torch.zeros(0, dtype=dtype)
-    layer = Attention(weight, None, None, None, torch.zeros(0), 2 * group, 2, head_dim, head_dim**-0.5, window)
+    weight = Matrix(torch.zeros(0, dtype=dtype))
+    layer = Attention(weight, None, None, None, torch.zeros(0), 2 * group, 2, head_dim, head_dim**-0.5, window, dtype)
     table = torch.randperm(length + 50)[:length].int()
     cache = torch.full([2, 2, length + 50, head_dim], torch.nan, dtype=dtype)
     cache[:, :, table.long()] = torch.randn(2, 2, length, head_dim).to(dtype)

@@ -10,6 +10,7 @@ import torch
 
 from latentfuse_kernels.arguments import Attention, Draws, Layout, Norm
 from latentfuse_kernels.cpu import CpuOps, instruction_sets
+from latentfuse_kernels.matrix import Matrix
 
 HIDDEN, VOCABULARY, SLOTS, POSITIONS = 40, 90, 64, 32
 
@@ -26,20 +27,34 @@ class Step:
         self.ops, self.norm = ops, Norm(weight(HIDDEN), 1e-5, 1.0)
         self.table, self.vectors = weight(VOCABULARY, HIDDEN), torch.ones(2, HIDDEN)
         self.output, self.gate_up, self.down = weight(HIDDEN, 32), weight(100, HIDDEN), weight(HIDDEN, 50)
-        self.layer = Attention(weight(64, HIDDEN), None, None, None, weight(POSITIONS, 8).float(), 4, 2, 8, 0.3, None)
+        self.layer = Attention(
+            Matrix(weight(64, HIDDEN)),
+            None,
+            None,
+            None,
+            weight(POSITIONS, 8).float(),
+            4,
+            2,
+            8,
+            0.3,
+            None,
+            torch.bfloat16,
+        )
         self.cache = torch.zeros(layers, 2, 2, SLOTS, 8).bfloat16()
         self.tokens, self.picks, positions, slots = torch.arange(rows).int().repeat(4, 1)
         self.layout = Layout(positions, slots, *torch.zeros(2, rows).int(), torch.arange(SLOTS).int())
 
     def __call__(self):
         ops, layer, layout, norm = self.ops, self.layer, self.layout, self.norm
-        residual = ops.embed(self.tokens, self.table, 1.0, self.vectors)
+        residual = ops.embed(self.tokens, Matrix(self.table), self.vectors)
         x = ops.norm(residual, norm)
         for cache in self.cache:
             mixed = ops.attention(ops.qkv(x, layer, cache, layout), layer, cache, layout)
-            x, residual = ops.add_norm(mixed, self.output, None, residual, norm)
-            x, residual = ops.add_norm(ops.gated(x, self.gate_up, "silu"), self.down, norm, residual, norm)
-        return ops.logits(x, self.picks, self.table), x
+            x, residual = ops.add_norm(mixed, Matrix(self.output), None, residual, norm)
+            x, residual = ops.add_norm(
+                ops.gated(x, Matrix(self.gate_up), "silu"), Matrix(self.down), norm, residual, norm
+            )
+        return ops.logits(x, self.picks, Matrix(self.table)), x
 
     def advance(self):
         self.tokens.mul_(7).add_(3).remainder_(VOCABULARY).sub_(2)
@@ -170,8 +185,8 @@ def test_a_replay_refuses_memory_that_has_moved(move):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda ops, x, draws: ops.back_project(x, x), r"weight must be torch.float32 \[7, 7\]"),
-        (lambda ops, x, draws: ops.back_project(x[0], x), "x must be a matrix"),
+        (lambda ops, x, draws: ops.back_project(x, Matrix(x)), r"weight must be torch.float32 \[7, 7\]"),
+        (lambda ops, x, draws: ops.back_project(x[0], Matrix(x)), "x must be a matrix"),
         (lambda ops, x, draws: ops.top_k(x, -1), "k is -1"),
         (lambda ops, x, draws: ops.top_k(x[:, :0], 1), "at least one column"),
         (lambda ops, x, draws: ops.sample(x[1:], draws), r"keys must be torch.int64 \[2\]"),
@@ -189,7 +204,7 @@ def test_the_ops_around_a_step_name_a_bad_argument(call, message):
 def test_a_captured_result_cannot_be_an_index():
     step = Step(ops := CpuOps(), 4)
     with pytest.raises(ValueError, match="cannot be checked"):
-        ops.capture(lambda: ops.embed(ops.top_k(step()[0], 1)[1].flatten(), step.table, 1.0, step.vectors))
+        ops.capture(lambda: ops.embed(ops.top_k(step()[0], 1)[1].flatten(), Matrix(step.table), step.vectors))
 
 
 def test_the_environment_chooses_the_instruction_set(monkeypatch):

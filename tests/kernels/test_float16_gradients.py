@@ -7,8 +7,8 @@ import pytest
 import tiny
 import torch
 
-from latentfuse.methods.head import Head
-from latentfuse.runtime.linear import Linear
+from latentfuse.methods.shared.lm_head import LatentHead
+from latentfuse.runtime.execute.linear import Linear
 
 ROUNDINGS = 1e-2  # about ten of float16's
 
@@ -74,9 +74,9 @@ def test_each_row_of_a_products_gradient_keeps_its_own_scale(device, create_grap
 
 
 def test_the_heads_policy_gradient_keeps_a_tiny_reward(device):
-    head = Head(tiny.engine(tiny.model().half(), device=device).checkpoint)
+    head = LatentHead(tiny.engine(tiny.model().half(), device=device).checkpoint)
     latents, tokens = tiny.vectors(3, 64).to(device), torch.tensor([[5, 9, 200]], device=device)
     tracked = latents.double().requires_grad_()
-    logprobs = (tracked @ head.weight.double().T).log_softmax(-1).gather(1, tokens.T)
+    logprobs = (tracked @ head.weight.data.double().T).log_softmax(-1).gather(1, tokens.T)
     [expected] = torch.autograd.grad(1e-9 * logprobs.sum(), tracked)
     assert tiny.error(head.gradient(tokens, [1e-9], head.logits(latents)), expected) < 1e-3

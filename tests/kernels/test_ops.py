@@ -12,10 +12,11 @@ import pytest
 import torch
 from tiny import DEVICE, error
 
-from latentfuse.runtime.batch import Batch
+from latentfuse.runtime.execute.batch import Batch
 from latentfuse_kernels import Ops
 from latentfuse_kernels.arguments import Attention, Draws, Layout, Norm
 from latentfuse_kernels.cpu import CpuOps, instruction_sets
+from latentfuse_kernels.matrix import Matrix
 
 REFERENCE = Ops()
 # A few roundings to the dtype; fp32's allows for another order of summation.
@@ -49,6 +50,8 @@ class Backend:
 def convert(value, change):
     if is_dataclass(value):
         return replace(value, **{f.name: convert(getattr(value, f.name), change) for f in fields(value)})
+    if isinstance(value, torch.dtype):
+        return change(torch.empty(0, dtype=value)).dtype
     return change(value) if isinstance(value, torch.Tensor) else value
 
 
@@ -79,22 +82,43 @@ def poisoned_buffers():
     torch.use_deterministic_algorithms(False)
 
 
-def matrix(rows, columns, dtype):
-    return (torch.randn(rows, columns) * columns**-0.5).to(dtype)
+def matrix(rows, columns, dtype, size=1, scale=1.0):
+    return Matrix((size * torch.randn(rows, columns) * columns**-0.5).to(dtype), scale)
 
 
 def norm(size, dtype, offset=0.0):
     return Norm((1 - offset + 0.3 * torch.randn(size)).to(dtype), 1e-5, offset)
 
 
-def test_embed(backend, dtype):
-    arguments = torch.tensor([4, -2, 0, -1, 10], dtype=torch.int32), matrix(11, 1030, dtype), 3.5, torch.randn(2, 1030)
+@pytest.mark.parametrize("scale", [1.0, 12.0])
+def test_embed(backend, dtype, scale):
+    tokens = torch.tensor([4, -2, 0, -1, 10], dtype=torch.int32)
+    arguments = tokens, matrix(11, 1030, dtype, scale=3.5), torch.randn(2, 1030), scale
     assert torch.equal(backend("embed", *arguments).cpu(), REFERENCE.embed(*arguments))
 
 
-def test_norm(backend, dtype):
-    arguments = torch.randn(3, 70), norm(70, dtype, 1.0)
+@pytest.mark.parametrize("eps", [1e-5, None])
+def test_norm(backend, dtype, eps):
+    arguments = 3 * torch.randn(3, 70), replace(norm(70, dtype, 1.0), eps=eps)
     assert error(backend("norm", *arguments), reference("norm", *arguments)) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("final", [False, True])
+def test_tap(backend, dtype, final):
+    x, codes, vectors = (
+        backend.activation(torch.randn(4, 70).to(dtype)),
+        torch.tensor([0, 2, -1, 0]).int(),
+        torch.randn(2, 70),
+    )
+    stream, scaling = (x, None) if final else (torch.randn(4, 70), norm(70, dtype, 1.0))
+    edited = torch.stack([stream[0].float(), stream[1] + vectors[1], vectors[0], stream[3].float()])
+    normed = edited if final else torch.cat([x[:1], reference("norm", edited[1:3], scaling), x[3:]])
+    for ops, device in ((REFERENCE, "cpu"), (backend.ops, backend.device)):
+        own_x = x.to(device, copy=True)
+        own = own_x if final else stream.to(device, copy=True)
+        copy = ops.tap(own, codes.to(device), vectors.to(device), True, convert(scaling, lambda t: t.to(device)), own_x)  # noqa: B023
+        assert max(error(copy, edited), error(own, edited), error(own_x, normed)) < TOLERANCE[dtype]
+        assert torch.equal(own_x[::3].cpu(), x[::3])
 
 
 @pytest.mark.parametrize(("rows", "inner", "before"), [(1, 1024, False), (19, 70, True), (270, 1024, True)])
@@ -109,14 +133,18 @@ def test_add_norm(backend, dtype, rows, inner, before):
 
 @pytest.mark.parametrize(("rows", "activation"), [(1, "silu"), (37, "gelu_tanh"), (130, "silu")])
 def test_gated(backend, dtype, rows, activation):
-    arguments = backend.activation(torch.randn(rows, 200).to(dtype)), 2 * matrix(2 * 75, 200, dtype), activation
+    arguments = backend.activation(torch.randn(rows, 200).to(dtype)), matrix(2 * 75, 200, dtype, 2), activation
     assert error(backend("gated", *arguments), reference("gated", *arguments)) < TOLERANCE[dtype]
 
 
-def test_logits(backend, dtype):
-    x, weight = backend.activation(torch.randn(9, 72).to(dtype)), matrix(301, 72, dtype)
+@pytest.mark.parametrize("scale", [1.0, 0.3])
+def test_logits(backend, dtype, scale):
+    x, weight = backend.activation(torch.randn(9, 72).to(dtype)), matrix(301, 72, dtype, scale=scale)
     rows = torch.tensor([8, 0, 3, 3], dtype=torch.int32)
     assert error(backend("logits", x, rows, weight), reference("logits", x, rows, weight)) < 1e-5
+    assert error(backend("project", x.float(), weight), scale * x.float() @ weight.data.float().T) < 1e-5
+    back = torch.randn(3, 301)
+    assert error(backend("back_project", back, weight), scale * back @ weight.data.float()) < TOLERANCE[dtype]
     assert backend("logits", x, rows[:0], weight).shape == (0, 301)
 
 
@@ -140,16 +168,21 @@ def lay_out(backend, layer, batch, rows):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "window", "extras"),
-    [(4, 2, 16, None, False), (7, 1, 24, 40, True), (2, 2, 256, 3, True)],
+    ("heads", "kv_heads", "dim", "rotated", "window", "normed"),
+    [
+        (4, 2, 16, 16, None, None),
+        (7, 1, 24, 24, 40, "heads"),
+        (2, 2, 256, 256, 3, "heads"),
+        (3, 1, 24, 18, None, "heads"),
+        (9, 3, 128, 2, 5, "whole"),
+    ],
 )
-def test_qkv_and_attention(backend, dtype, heads, kv_heads, dim, window, extras):
-    width, angles = (heads + 2 * kv_heads) * dim, 6 * torch.rand(140, dim // 2)
-    bias, *norms = (
-        (torch.randn(width).to(dtype), norm(dim, dtype, 1.0), norm(dim, dtype, 1.0)) if extras else [None] * 3
-    )
+def test_qkv_and_attention(backend, dtype, heads, kv_heads, dim, rotated, window, normed):
+    width, angles = (heads + 2 * kv_heads) * dim, 6 * torch.rand(140, rotated // 2)
+    bias = torch.randn(width).to(dtype) if normed else None
+    norms = [normed and norm(dim * (count if normed == "whole" else 1), dtype, 1.0) for count in (heads, kv_heads)]
     rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
-    layer = Attention(matrix(width, 40, dtype), bias, *norms, rotation, heads, kv_heads, dim, dim**-0.5, window)
+    layer = Attention(matrix(width, 40, dtype), bias, *norms, rotation, heads, kv_heads, dim, dim**-0.5, window, dtype)
     layout = forked_layout(backend, layer)
     live = layout.slots >= 0
     cache = torch.full((2, kv_heads, 400, dim), torch.nan, dtype=dtype)
@@ -171,7 +204,9 @@ def test_qkv_and_attention(backend, dtype, heads, kv_heads, dim, window, extras)
 def test_many_rows_go_to_cublas_unless_results_must_be_batch_invariant(backend, dtype, monkeypatch):
     rows, angles = 130, 6 * torch.rand(130, 8)
     rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
-    layer = Attention(matrix(64, 40, dtype), torch.randn(64).to(dtype), None, None, rotation, 2, 1, 16, 0.25, None)
+    layer = Attention(
+        matrix(64, 40, dtype), torch.randn(64).to(dtype), None, None, rotation, 2, 1, 16, 0.25, None, dtype
+    )
     x, layout = torch.randn(rows, 40).to(dtype), runs_layout(backend, layer, [(rows, np.arange(rows, dtype=np.int32))])
     expected_cache, cache = torch.zeros(2, 1, rows, 16), torch.zeros(2, 1, rows, 16, dtype=dtype, device=backend.device)
     expected_q = reference("qkv", x, layer, expected_cache, layout)
@@ -184,7 +219,7 @@ def test_many_rows_go_to_cublas_unless_results_must_be_batch_invariant(backend, 
 def test_a_projection_may_pass_the_range_of_float16(backend):
     """Gemma norms it before it joins the residual stream, which may be beyond that range too."""
     x, residual = backend.activation(300 * torch.randn(130, 64).half()), 1e5 * torch.randn(130, 48)
-    arguments = x, 300 * matrix(48, 64, torch.float16), norm(48, torch.float16), residual, norm(48, torch.float16)
+    arguments = x, matrix(48, 64, torch.float16, 300), norm(48, torch.float16), residual, norm(48, torch.float16)
     for wanted, actual in zip(reference("add_norm", *arguments), backend("add_norm", *arguments), strict=True):
         assert error(actual, wanted) < TOLERANCE[torch.float16]
 
@@ -199,8 +234,8 @@ def runs_layout(backend, layer, runs):
 
 def attention_inputs(rows, heads, kv_heads, dim, window, dtype=torch.float16):
     """q, a layer, a pool of 700 slots, and those slots shuffled."""
-    weight, rotation = torch.zeros(1, dtype=dtype), torch.zeros(400, dim)
-    layer = Attention(weight, None, None, None, rotation, heads, kv_heads, dim, 0.8 * dim**-0.5, window)
+    weight, rotation = Matrix(torch.zeros(1, dtype=dtype)), torch.zeros(400, dim)
+    layer = Attention(weight, None, None, None, rotation, heads, kv_heads, dim, 0.8 * dim**-0.5, window, dtype)
     q, cache = torch.randn(rows, heads, dim).to(dtype), torch.randn(2, kv_heads, 700, dim).to(dtype)
     return q, layer, cache, np.random.default_rng(0).permutation(700).astype(np.int32)
 

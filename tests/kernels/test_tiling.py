@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from latentfuse.runtime.batch import Batch
+from latentfuse.runtime.execute.batch import Batch
 
 tiling = pytest.importorskip("latentfuse_kernels.gpu.tiling")
 

@@ -5,9 +5,10 @@ import pytest
 import tiny
 
 from latentfuse import Output, Question
-from latentfuse.methods import LatentEvolve, judge
-from latentfuse.methods.judge import Judge, Judged, read_verdict
+from latentfuse.methods import LatentEvolve
 from latentfuse.methods.latentevolve.day import CRITERIA
+from latentfuse.methods.shared import judge
+from latentfuse.methods.shared.judge import Judge, Judged, read_verdict
 
 QUESTION = Question("What is 6 times 7?")
 # The last holds an end-of-turn marker, a turn marker and a BOS, none of which may reach the judge's prompt.

@@ -13,13 +13,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from latentfuse import Question
 from latentfuse.methods import CoT, LatentEvolve, PaperLatentEvolve
-from latentfuse.methods.head import Head
 from latentfuse.methods.latentevolve import night
 from latentfuse.methods.latentevolve.day import advantages, has_risen
 from latentfuse.methods.latentevolve.memory import Memory
 from latentfuse.methods.latentevolve.store import Episode, Manifest, Store, summary, write_episodes
 from latentfuse.methods.latentevolve.weaver import Weaver
-from latentfuse.runtime import linear
+from latentfuse.methods.shared.lm_head import LatentHead
 from latentfuse_kernels import philox
 
 
@@ -47,13 +46,13 @@ def stored(learning):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kind", ["raw", "leave-one-out", "normalised"])
 def test_the_closed_form_is_autograd_s_gradient(kind, dtype, monkeypatch):
-    monkeypatch.setattr(linear, "BLOCK", 100 * 64)
-    head = Head(tiny.engine(dtype=dtype).checkpoint)
+    monkeypatch.setattr("latentfuse_kernels.reference.WIDENED", 100 * 64)
+    head = LatentHead(tiny.engine(dtype=dtype).checkpoint)
     latents = (10 * tiny.vectors(5, 64)).to(dtype).float().to(tiny.DEVICE).requires_grad_()
     logits = head.logits(latents.detach())
     tokens = head.sample(logits, range(40))  # enough for some to be equal
     weights = advantages(np.random.default_rng(0).random(40).tolist(), kind)
-    logprobs = (latents @ head.weight.float().T).log_softmax(-1)[range(5), tokens.long()]
+    logprobs = (latents @ head.weight.data.float().T).log_softmax(-1)[range(5), tokens.long()]
     (torch.tensor(weights, device=tiny.DEVICE) * logprobs.sum(1)).mean().backward()
     gradient = head.gradient(tokens, weights, logits if kind == "raw" else None)
     assert tiny.error(gradient, latents.grad) < (1e-5 if dtype == torch.float32 else 2**-7)
@@ -88,7 +87,7 @@ def test_a_judge_s_noise_leaves_the_greedy_answers_alone():
 
 
 def test_openings_are_drawn_from_the_softmax_position_by_position():
-    head = Head(naive.shared_engine().checkpoint)
+    head = LatentHead(naive.shared_engine().checkpoint)
     logits = torch.full((2, tiny.VOCABULARY), -30.0, device=tiny.DEVICE)
     logits[:, :2] = torch.tensor([0.7, 0.3]).log()
     tokens = head.sample(logits, range(2000))

@@ -11,7 +11,7 @@ from latentfuse import Question
 from latentfuse.answers import final_answer
 from latentfuse.methods import LTPO, CoT, LTPOGradient, LTPOGroup, Placeholders, RandomLatents, SelfConsistency
 from latentfuse.methods.thoughts import INTRODUCTION, Thoughts
-from latentfuse.runtime.requests import Scores
+from latentfuse.runtime.schedule.score import Scores
 from latentfuse_kernels import Ops, philox
 
 QUESTION = Question("What is 6 times 7?", max_new_tokens=12, seed=3)

@@ -17,15 +17,21 @@ def forward(session: Session, code: Code, call: Call, output_type: type, in_back
     _, slots = session.start(list(embeddings.detach()))
     tensors = session.hidden_states(slots, call.hidden_states)
     count = len(tensors)
-    tensors += session.keys_and_values(slots) if call.use_cache else []
+    tensors += session.prefixes.keys_and_values(slots) if call.use_cache else []
+    first = session.first_state(embeddings)
     if carries_gradient(session, embeddings):
-        # A copy, as scripts edit their embeddings in place after the call.
-        graph = _Graph(Replay(session.original, code, call), embeddings.clone(), in_backward)
+        # A copy, as scripts edit their embeddings in place after the call. Its gradient must pass through `first`.
+        source = (
+            embeddings.clone()
+            if first is embeddings
+            else embeddings.detach() + (first - first.detach()) / session.input_scale
+        )
+        graph = _Graph(Replay(session.original, code, call), source, in_backward)
         tensors = graph.attach(tensors, count)
     output = output_type(
         tensors[count - 1],
         session.cache(tensors[count:]) if call.use_cache else None,
-        (embeddings, *tensors[:count]) if call.hidden_states else None,
+        (first, *tensors[:count]) if call.hidden_states else None,
     )
     return output if call.return_dict else output.to_tuple()
 

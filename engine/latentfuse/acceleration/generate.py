@@ -18,8 +18,7 @@ from latentfuse.acceleration.arguments import (
 )
 from latentfuse.acceleration.session import Session
 from latentfuse.acceleration.support import Unsupported
-from latentfuse.runtime.context import Context
-from latentfuse.runtime.linear import project
+from latentfuse.runtime.kv.context import Context
 
 # These keep no state between steps, so they can be applied to one row at a time, drafts included.
 ROW_PROCESSORS = (
@@ -71,6 +70,7 @@ class Generation:
         self._most = max(criteria.max_length - input_ids.shape[1], 1)
         self._stops = [criterion.eos_token_id for criterion in criteria if hasattr(criterion, "eos_token_id")]
         self._session = open_session(len(inputs) * (inputs.shape[1] + self._most + 1), self._every_layer)
+        self._session.require_length(inputs.shape[1] + self._most)
 
     def run(self, streamer: Any) -> Any:
         session, config = self._session, self._config
@@ -121,7 +121,7 @@ class Generation:
             if config.return_dict_in_generate and getattr(config, f"output_{name}")
         }
         replies: list[list[int]] = [[] for _ in prompts]
-        contexts = [Context(prompt.cache, reply, prompt) for prompt, reply in zip(prompts, replies, strict=True)]
+        contexts = [Context(prompt.allocator, reply, prompt) for prompt, reply in zip(prompts, replies, strict=True)]
         running = torch.ones(len(ids), dtype=torch.bool, device=ids.device)
         if streamer is not None:
             streamer.put(ids.cpu())
@@ -129,9 +129,9 @@ class Generation:
             states = session.hidden_states(
                 slots[:, -(embeddings.shape[1] if self._every_layer else 1) :], self._every_layer
             )
-            logits = project(session.engine.checkpoint.ops, states[-1][:, -1], session.weights.head)
+            logits = session.engine.checkpoint.ops.project(states[-1][:, -1], session.weights.head)
             scores = self._processors(ids, logits)
-            latest = {"scores": scores, "logits": logits, "hidden_states": (embeddings, *states)}
+            latest = {"scores": scores, "logits": logits, "hidden_states": (session.first_state(embeddings), *states)}
             records = {name: (*earlier, latest[name]) for name, earlier in records.items()}
             tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else scores.argmax(-1)
             if self._stops:
@@ -146,15 +146,15 @@ class Generation:
                 reply.append(token)
             if self._every_layer:
                 embeddings = session.decoder.embed_tokens(tokens[:, None])
-            slots = session.slots(contexts)
+            slots = session.prefixes.compute(contexts)
         if streamer is not None:
             streamer.end()
         if not config.return_dict_in_generate:
             return ids
         if config.use_cache:
-            slots = session.slots(contexts)
+            slots = session.prefixes.compute(contexts)
             padding = slots[:, :1].expand(-1, min(self._padding))  # that every row has
-            records[CACHE_NAME] = session.cache(session.keys_and_values(torch.cat([padding, slots], 1)))
+            records[CACHE_NAME] = session.cache(session.prefixes.keys_and_values(torch.cat([padding, slots], 1)))
         return GenerateDecoderOnlyOutput(sequences=ids, **records)
 
 
@@ -162,7 +162,7 @@ class _Worded(Context):
     """A context of vectors that tells the drafter which tokens they are."""
 
     def __init__(self, context: Context, tokens: list[int]) -> None:
-        super().__init__(context.cache, [], context)
+        super().__init__(context.allocator, [], context)
         self._tokens = tokens
 
     def token_ids(self) -> list[int]:
@@ -172,7 +172,7 @@ class _Worded(Context):
 def _likely_tokens(session: Session, prompts: list[Tensor]) -> list[list[int]]:
     """The tokens whose embeddings open with the same eight bytes as the prompts' rows. A miss only costs a draft."""
     weights, width = session.weights, 8 // session.dtype.itemsize
-    known, order = (weights.embedding[:, :width] * weights.embedding_scale).view(torch.int64)[:, 0].sort()
+    known, order = (weights.embedding.data[:, :width] * weights.embedding.scale).view(torch.int64)[:, 0].sort()
     keys = [
         prompt[:, :width].clone(memory_format=torch.contiguous_format).view(torch.int64)[:, 0] for prompt in prompts
     ]

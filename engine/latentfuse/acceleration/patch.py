@@ -24,7 +24,7 @@ from latentfuse.acceleration.overrides import Overrides
 from latentfuse.acceleration.session import Session, Usage
 from latentfuse.acceleration.support import REFUSALS, Unsupported
 from latentfuse.model.inspection import STAND_INS, Inspection, require_plain_call, surroundings
-from latentfuse.model.weights import placement
+from latentfuse.model.sharing import placement
 
 AnyModel = TypeVar("AnyModel")
 logger = logging.getLogger("latentfuse")
@@ -192,8 +192,8 @@ class Acceleration(Usage):
         fast = session and session.device.type == "cpu" and self._thread.fast_head and not head.training
         if session and fast and type(x) in (Tensor, nn.Parameter) and self._overrides.alone(head, "forward"):
             assert x is not None
-            weight, wanted = head.weight, (session.dtype, session.device, session.weights.head.shape[1:])
-            same = type(weight) is nn.Parameter and placement(weight) == placement(session.weights.head)
+            weight, wanted = head.weight, (session.dtype, session.device, (session.weights.head.inputs,))
+            same = type(weight) is nn.Parameter and placement(weight) == placement(session.weights.head.data)
             same = same and type(head) is nn.Linear and head.bias is None
             if same and x.numel() and (x.dtype, x.device, x.shape[-1:]) == wanted:
                 with suppress(*REFUSALS), self._lock:

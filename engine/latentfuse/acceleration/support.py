@@ -7,10 +7,10 @@ from torch import nn
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
+from latentfuse.model.families import FAMILIES
 from latentfuse.model.inspection import Inspection, require_no_global_hooks
 from latentfuse.model.patches import Altered, is_library_code
-from latentfuse.model.spec import FAMILIES
-from latentfuse.model.weights import placement, require_plain_modules, text_parameters
+from latentfuse.model.sharing import placement, require_plain_modules, text_parameters
 
 ATTENTIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)

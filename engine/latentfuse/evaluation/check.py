@@ -11,7 +11,7 @@ from torch import Tensor
 from latentfuse.model.checkpoint import load_transformers
 from latentfuse.question import Question
 from latentfuse.runtime.engine import Engine
-from latentfuse.runtime.step import Mark
+from latentfuse.runtime.execute.step import Mark
 
 QUESTION = Question("A shelf holds 14 jars with 6 plums in each. Then 19 plums are eaten. How many are left?")
 NEW_TOKENS = 24

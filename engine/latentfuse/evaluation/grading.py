@@ -8,7 +8,7 @@ from typing import Literal
 from latentfuse.answers import equivalent, final_answer
 from latentfuse.answers.extraction import reply
 from latentfuse.answers.numerals import wording
-from latentfuse.evaluation.layouts import Problem
+from latentfuse.evaluation.data.layouts import Problem
 
 Status = Literal["answered", "unparsed", "truncated", "timeout"]
 

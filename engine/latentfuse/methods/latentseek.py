@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from latentfuse.methods.judge import CALCULATION, COMPLETENESS, COMPREHENSION, FINAL_ANSWER, Judge, Judged
-from latentfuse.methods.rollouts import Rollouts
 from latentfuse.methods.settings import setting
+from latentfuse.methods.shared.judge import CALCULATION, COMPLETENESS, COMPREHENSION, FINAL_ANSWER, Judge, Judged
+from latentfuse.methods.shared.rollouts import Rollouts
 from latentfuse.question import Question, Solution
 
 if TYPE_CHECKING:
@@ -29,9 +29,9 @@ class LatentSeek(Judged):
     async def solve(self, question: Question, model: Model) -> Solution:
         import torch
 
-        from latentfuse.methods.head import Head, reproducible
+        from latentfuse.methods.shared.lm_head import LatentHead, reproducible
 
-        head = Head(model.checkpoint)
+        head = LatentHead(model.checkpoint)
         rollouts = Rollouts(question, model, Judge(self, CHECKS, question, model, pass_mark=0.5))
         first = await rollouts.greedy(question.max_new_tokens, self.max_latents)
         count = min(int(self.fraction * len(first.token_ids)), self.max_latents)

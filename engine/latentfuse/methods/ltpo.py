@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from latentfuse import Model
-    from latentfuse.runtime.requests import Scores
+    from latentfuse.runtime.schedule.score import Scores
 
 MOST_ROWS = 65_536  # of a group's candidates, which are held at once: 1 GiB at a hidden size of 4,096
 

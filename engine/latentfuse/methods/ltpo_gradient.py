@@ -13,8 +13,6 @@ from latentfuse.methods.thoughts import Thoughts
 if TYPE_CHECKING:
     from torch import Tensor
 
-MEAN_DECAY, SQUARE_DECAY, EPSILON = 0.9, 0.999, 1e-8  # Adam's usual constants
-
 
 @dataclass(frozen=True)
 class LTPOGradient(LatentSearch):
@@ -25,13 +23,17 @@ class LTPOGradient(LatentSearch):
     async def moves(self, thoughts: Thoughts) -> AsyncGenerator[Move, None]:
         if not self.steps:
             return
-        latents, lr = thoughts.start, self.lr * thoughts.model.checkpoint.embedding_rms
-        mean = square = latents.new_zeros(())
-        at_start, gradient = await self._slope(thoughts, latents)
+        import torch
+
+        moving = thoughts.start.clone()
+        adam = torch.optim.Adam(
+            [moving], self.lr * thoughts.model.checkpoint.embedding_rms, maximize=True, foreach=False
+        )
+        at_start, gradient = await self._slope(thoughts, moving)
         for step in range(1, self.steps + 1):
-            mean, square = mean.lerp(gradient, 1 - MEAN_DECAY), square.lerp(gradient.square(), 1 - SQUARE_DECAY)
-            size = (square / (1 - SQUARE_DECAY**step)).sqrt() + EPSILON
-            latents = latents + lr / (1 - MEAN_DECAY**step) * mean / size
+            moving.grad = gradient
+            adam.step()
+            latents = moving.clone()
             if step < self.steps:
                 reward, gradient = await self._slope(thoughts, latents)
             else:

@@ -21,7 +21,7 @@ class SoftThinking(Settings):
     temperature: float = setting(0.6, "of the mix's weights", above=0)
 
     async def solve(self, question: Question, model: Model) -> Solution:
-        from latentfuse.runtime.generation import Feedback
+        from latentfuse.runtime.schedule.decoding import Feedback
 
         prompt, feedback = model.chat.ask(question), Feedback("soft", self.steps, self.top_k, self.temperature)
         output = await model.generate(prompt, max_new_tokens=question.max_new_tokens, feedback=feedback, final=True)

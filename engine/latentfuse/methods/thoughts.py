@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from latentfuse import Model
-    from latentfuse.model.chat import Chat, Message
-    from latentfuse.runtime.context import Context
+    from latentfuse.runtime.kv.context import Context
+    from latentfuse.text.chat import Chat, Message
 
 INTRODUCTION = "\n\nThe tokens that follow are private space for your thinking: "
 PLACEHOLDER = "_"  # ordinary text: a spare special token has an untrained embedding, which can derail the answer

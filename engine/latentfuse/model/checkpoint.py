@@ -3,18 +3,18 @@
 import os
 import platform
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from latentfuse.model.chat import Chat, has_tokenizer, load_tokenizer, require_folder_or_hub_id
 from latentfuse.model.decoder import Decoder
 from latentfuse.model.guard import Guard
+from latentfuse.model.sharing import require_plain_modules, take_weights, text_parameters
 from latentfuse.model.spec import read_spec, require_unquantised
-from latentfuse.model.weights import require_plain_modules, take_weights, text_parameters
+from latentfuse.text.chat import Chat, has_tokenizer, load_tokenizer, require_folder_or_hub_id
 from latentfuse_kernels import Ops, ops_for
 
 DTYPES = {
@@ -43,19 +43,19 @@ class Checkpoint:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.decoder.weights.embedding.dtype
+        return self.decoder.weights.dtype
 
     @cached_property
     def embedding_rms(self) -> float:
         """The RMS of `embed` over the tokenizer's vocabulary: the unit for sizes that carry across models."""
-        weights = self.decoder.weights
-        table = weights.embedding[: len(self.chat.tokenizer) if self.chat.tokenizer is not None else None]
-        squares = sum(rows.float().square().sum(1).double().sum() for rows in table.split(4096))
-        return weights.embedding_scale * float(squares / table.numel()) ** 0.5
+        table = self.decoder.weights.embedding
+        count = min(len(self.chat.tokenizer), len(table)) if self.chat.tokenizer is not None else len(table)
+        blocks = (replace(table, scale=1.0).rows(slice(at, min(at + 4096, count))) for at in range(0, count, 4096))
+        squares = sum(rows.square().sum(1).double().sum() for rows in blocks)
+        return table.scale * float(squares / (count * table.inputs)) ** 0.5
 
     def embed(self, ids: torch.Tensor) -> torch.Tensor:
-        weights = self.decoder.weights
-        return weights.embedding[ids] * weights.embedding_scale if self.decoder.spec.gemma else weights.embedding[ids]
+        return self.decoder.weights.embedding.rows(ids).to(self.dtype)
 
     def describe(self) -> dict[str, str]:
         return {

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from latentfuse.model.inspection import Inspection, surroundings
 from latentfuse.model.patches import Altered
-from latentfuse.model.weights import placement
+from latentfuse.model.sharing import placement
 
 
 class Guard:
@@ -41,7 +41,9 @@ class Guard:
                 if known() is not module:
                     raise Altered(f"{expected.name} was replaced, which needs a new engine")
                 for key, stock in expected.buffers.items():
-                    self._check_buffer(f"{expected.name}.{key}", getattr(module, key), stock)
+                    # With LongRoPE, each forward call writes this one anew.
+                    if key != "inv_freq" or getattr(module, "rope_type", None) != "longrope":
+                        self._check_buffer(f"{expected.name}.{key}", getattr(module, key), stock)
             for (index, key), it in _parameters([*modules, model.get_output_embeddings()]):
                 dtype, device, place = self._places.get((index, key), (None, None, None))
                 if (it.dtype, it.device) == (dtype, device) and placement(it) != place:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from latentfuse.model.families import FAMILIES, Family, head_dim
 from latentfuse_kernels.arguments import Activation
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma3", "gemma3_text")
-# Kinds whose frequencies change with the sequence's length would invalidate cached keys.
-ROPE_KINDS = ("default", "linear", "llama3", "yarn")
+# Not "dynamic", whose frequencies change with every token, and so would leave no cached key valid.
+ROPE_KINDS = ("default", "linear", "llama3", "yarn", "longrope")
 ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 UNSUPPORTED_FEATURES = (
     "attention_bias",
@@ -26,20 +26,29 @@ UNSUPPORTED_FEATURES = (
 class LayerSpec:
     window: int | None
     rotation: Tensor  # as in `Attention.rotation`; layers of one kind share it
+    rope: tuple[str, ...] | None  # which of the model's ropes that is: its layer type or, if it has one rope, ()
 
 
 @dataclass(frozen=True)
 class Spec:
+    family: Family
     hidden: int
+    intermediate: int
     heads: int
     kv_heads: int
     head_dim: int
     vocabulary: int
     context_length: int
+    # With LongRoPE, a sequence of more positions than this rotates differently, all of it. The rotation then has
+    # this many lines for short sequences, followed by those for long ones.
+    short_length: int | None
     eps: float
     activation: Activation
     attention_scale: float
-    gemma: bool  # scaled embeddings, norms that scale by 1 + w, and a norm on each branch's output
+    embedding_scale: float
+    input_scale: float
+    branch_scale: float
+    logit_scale: float
     layers: tuple[LayerSpec, ...]
 
     @property
@@ -51,40 +60,53 @@ class Spec:
 def read_spec(full_config: Any, device: torch.device) -> Spec:
     if full_config.model_type not in FAMILIES:
         raise ValueError(f"architecture {full_config.model_type!r} is not supported; use one of {', '.join(FAMILIES)}")
-    config = full_config.get_text_config()
+    config, family = full_config.get_text_config(), FAMILIES[full_config.model_type]
     require_unquantised(full_config)
     for feature in UNSUPPORTED_FEATURES:
         if getattr(config, feature, None):
             raise ValueError(f"{config.model_type} with {feature}={getattr(config, feature)} is not supported")
-    gemma = config.model_type == "gemma3_text"
-    activation = config.hidden_activation if gemma else config.hidden_act
+    activation = getattr(config, family.activation)
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation {activation!r} is not supported; use one of {', '.join(ACTIVATIONS)}")
 
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    uniform_kind = "sliding_attention" if config.model_type == "mistral" else "full_attention"
+    uniform_kind = "sliding_attention" if family.window_in_every_layer else "full_attention"
     kinds = getattr(config, "layer_types", None) or [uniform_kind] * config.num_hidden_layers
-    ropes = {kind: config.rope_parameters[kind] for kind in kinds} if gemma else {None: config.rope_parameters}
-    context_length = max(_context_length(config, rope) for rope in ropes.values())
-    rotations = {kind: _rotation(config, kind, rope, head_dim, context_length, device) for kind, rope in ropes.items()}
+    by_kind = kinds[0] in config.rope_parameters
+    ropes = {(kind,): config.rope_parameters[kind] for kind in kinds} if by_kind else {(): config.rope_parameters}
+    context_length = max(_context_length(config, family, rope) for rope in ropes.values())
+    short_length = _short_length(ropes)
+    rotations = {key: _rotation(config, key, rope, context_length, short_length, device) for key, rope in ropes.items()}
+    unrotated = no_rotation((short_length or 0) + context_length, device)
+
+    def layer(index: int, kind: str) -> LayerSpec:
+        rope = None if not family.rotates(config, index) else (kind,) if by_kind else ()
+        window = config.sliding_window if kind == "sliding_attention" else None
+        return LayerSpec(window, unrotated if rope is None else rotations[rope], rope)
+
     return Spec(
+        family=family,
         hidden=config.hidden_size,
+        intermediate=config.intermediate_size,
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
-        head_dim=head_dim,
+        head_dim=head_dim(config),
         vocabulary=config.vocab_size,
         context_length=context_length,
+        short_length=short_length,
         eps=config.rms_norm_eps,
         activation=ACTIVATIONS[activation],
-        attention_scale=(config.query_pre_attn_scalar if gemma else head_dim) ** -0.5,
-        gemma=gemma,
-        layers=tuple(
-            LayerSpec(
-                config.sliding_window if kind == "sliding_attention" else None, rotations[kind if gemma else None]
-            )
-            for kind in kinds
-        ),
+        attention_scale=family.attention_scale(config),
+        embedding_scale=family.embedding_scale(config),
+        input_scale=family.input_scale(config),
+        branch_scale=family.branch_scale(config),
+        logit_scale=family.logit_scale(config),
+        layers=tuple(layer(*pair) for pair in enumerate(kinds[: config.num_hidden_layers])),
     )
+
+
+def no_rotation(length: int, device: torch.device) -> Tensor:
+    """A rotation of one pair of elements, by no angle."""
+    return torch.tensor([1.0, 0.0], dtype=torch.float32, device=device).repeat(length, 1)
 
 
 def require_unquantised(config: Any) -> None:
@@ -94,23 +116,35 @@ def require_unquantised(config: Any) -> None:
             raise ValueError(f"quantised checkpoints ({method}) are not supported; use bf16, fp16 or fp32 weights")
 
 
-def _context_length(config: Any, rope: dict[str, Any]) -> int:
-    """Linear and YaRN scaling are often switched on without raising max_position_embeddings. Gemma's has been."""
-    stretched = rope["rope_type"] in ("linear", "yarn") and config.model_type != "gemma3_text"
+def _context_length(config: Any, family: Family, rope: dict[str, Any]) -> int:
+    """Linear and YaRN scaling are often switched on without raising max_position_embeddings."""
+    stretched = rope["rope_type"] in ("linear", "yarn") and not family.length_is_stretched
     original = rope.get("original_max_position_embeddings") or config.max_position_embeddings
     return max(config.max_position_embeddings, int(original * (rope.get("factor") or 1)) if stretched else 0)
 
 
+def _short_length(ropes: dict[Any, dict[str, Any]]) -> int | None:
+    lengths = (rope["original_max_position_embeddings"] for rope in ropes.values() if rope["rope_type"] == "longrope")
+    return next(lengths, None)
+
+
 def _rotation(
-    config: Any, kind: str | None, rope: dict[str, Any], head_dim: int, length: int, device: torch.device
+    config: Any, key: tuple[str, ...], rope: dict[str, Any], length: int, short: int | None, device: torch.device
 ) -> Tensor:
     if rope["rope_type"] not in ROPE_KINDS:
         raise ValueError(f"rope scaling {rope['rope_type']!r} is not supported; use one of {', '.join(ROPE_KINDS)}")
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise ValueError(f"partial_rotary_factor={rope['partial_rotary_factor']} is not supported")
-    if rope["rope_type"] == "default":
-        frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim), 1.0
-    else:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, layer_type=kind)
-    angles = torch.arange(length, device=device).float()[:, None] * frequencies.to(device)
-    return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
+    share = rope.get("partial_rotary_factor", 1)
+    if share != 1 and not FAMILIES[config.model_type].partial_rotation:
+        raise ValueError(f"{config.model_type} with partial_rotary_factor={share} is not supported")
+
+    def lines(count: int) -> Tensor:
+        if rope["rope_type"] == "default":
+            rotated = int(head_dim(config) * share)
+            frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, rotated, 2).float() / rotated), 1.0
+        else:
+            initialise = ROPE_INIT_FUNCTIONS[rope["rope_type"]]
+            frequencies, scale = initialise(config, seq_len=count, layer_type=key[0] if key else None)
+        angles = torch.arange(count, device=device).float()[:, None] * frequencies.to(device)
+        return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
+
+    return torch.cat([lines(short), lines(length)]) if short else lines(length)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from latentfuse.model.checkpoint import Checkpoint
 from latentfuse.question import Output, Question
 from latentfuse.replies import after_thought, invented_turn
-from latentfuse.runtime.context import Context
+from latentfuse.runtime.kv.context import Context
 
 HEADING_TOKENS = 24  # a heading such as "### Question 12:" takes fewer
 
@@ -43,7 +43,7 @@ class Reply:
         states = None if output.hidden_states is None else output.hidden_states[: kept + len(stop)]
         context = output.context
         if context is not None:
-            context = Context(context.cache, stop, context, len(context) - len(ids) + kept)
+            context = Context(context.allocator, stop, context, len(context) - len(ids) + kept)
         text = self._chat.decode(ids[:kept])
         return replace(
             output, token_ids=ids[:kept] + stop, text=text, finish_reason="stop", hidden_states=states, context=context

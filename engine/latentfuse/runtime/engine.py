@@ -16,21 +16,22 @@ from torch import Tensor
 
 from latentfuse.model.checkpoint import load_checkpoint
 from latentfuse.question import Output, Question, Solution
-from latentfuse.runtime.cache import Cache
-from latentfuse.runtime.context import Context
-from latentfuse.runtime.drafts import RUN_ENTRIES, Index, Notes
-from latentfuse.runtime.driver import Driver
-from latentfuse.runtime.gradient import Objective
-from latentfuse.runtime.jobs import Job, Method, Outcomes, answers, as_questions, collect, continuations
-from latentfuse.runtime.memory import pool_size
-from latentfuse.runtime.model import Model
-from latentfuse.runtime.prompts import Prompt, as_prompts, require_int
-from latentfuse.runtime.requests import Scores
-from latentfuse.runtime.runner import Runner
-from latentfuse.runtime.scheduler import MAX_OUTPUTS, Scheduler
-from latentfuse.runtime.speculation import Speculator
-from latentfuse.runtime.timeline import DOMAIN, Clock, Timeline
-from latentfuse.runtime.turns import Turns
+from latentfuse.runtime.execute.runner import Runner
+from latentfuse.runtime.handle import Model
+from latentfuse.runtime.inputs import Prompt, as_prompts, require_int
+from latentfuse.runtime.kv.allocator import SlotAllocator
+from latentfuse.runtime.kv.budget import pool_size
+from latentfuse.runtime.kv.context import Context
+from latentfuse.runtime.schedule.gradient import Objective
+from latentfuse.runtime.schedule.scheduler import MAX_OUTPUTS, Scheduler
+from latentfuse.runtime.schedule.score import Scores
+from latentfuse.runtime.speculate.ngrams import NgramDrafter
+from latentfuse.runtime.speculate.policy import Speculator
+from latentfuse.runtime.taps import Taps
+from latentfuse.runtime.tasks.driver import Driver
+from latentfuse.runtime.tasks.jobs import Job, Method, Outcomes, answers, as_questions, collect, continuations
+from latentfuse.runtime.tasks.timeline import DOMAIN, Clock, Timeline
+from latentfuse.runtime.tasks.turns import Turns
 from latentfuse.runtime.warm_up import warm_up
 
 Result = TypeVar("Result")
@@ -70,31 +71,32 @@ class Engine:
         self.startup = {"load": time.perf_counter() - began, "compile": 0.0, "capture": 0.0}
 
         runner = Runner(checkpoint.decoder, checkpoint.ops, kv_tokens, enforce_eager)
-        speculator = Speculator(checkpoint.ops, self.chat.digits) if speculate else None
+        speculator = Speculator(NgramDrafter(self.chat.digits), checkpoint.ops) if speculate else None
         self._timeline = Timeline()
-        self.scheduler = Scheduler(runner, Cache(kv_tokens), speculator, self._timeline)
+        self.scheduler = Scheduler(runner, SlotAllocator(kv_tokens), speculator, self._timeline)
         self._turns = Turns(self.scheduler)
-        self.forget_drafts()
 
     @property
     def kv_tokens(self) -> int:
-        return self.scheduler.cache.size
+        return self.scheduler.allocator.size
 
     @property
     def kv_tokens_used(self) -> int:
         with self._turns.turn():
-            return self.kv_tokens - self.scheduler.cache.free
+            return self.kv_tokens - self.scheduler.allocator.free
 
     def embed(self, ids: Sequence[int] | Tensor) -> Tensor:
         """[n, hidden], as transformers' `inputs_embeds`."""
         return self._model().embed(ids)
 
-    def prefill(self, prompt: Prompt, after: Context | None = None, hidden_states: bool = False) -> Context:
+    def prefill(
+        self, prompt: Prompt, after: Context | None = None, hidden_states: bool = False, taps: Taps = ()
+    ) -> Context:
         """Compute a prompt, or a continuation of `after`, which stays as it was. Its KV lives as long as the result."""
         parts = [prompt] if after is None else [after, prompt]
-        return self.run(lambda model: model.prefill(*parts, hidden_states=hidden_states))
+        return self.run(lambda model: model.prefill(*parts, hidden_states=hidden_states, taps=taps))
 
-    def score(self, context: Prompt, candidates: Tensor, top_k: int = 10, **wanted: bool) -> Scores:
+    def score(self, context: Prompt, candidates: Tensor, top_k: int = 10, **wanted: Any) -> Scores:
         """Run [G, n, hidden] candidates after one context, in one pass. See `Model.score`."""
         return self.run(lambda model: model.score(context, candidates, top_k, **wanted))
 
@@ -173,9 +175,9 @@ class Engine:
     def forget_drafts(self) -> None:
         """Empty the index of earlier answers that drafts are taken from."""
         with self._turns.turn():
-            self._drafts = Index(RUN_ENTRIES)
-            if self.scheduler.speculator:
-                self.scheduler.speculator.restart()
+            if speculator := self.scheduler.speculator:
+                speculator.drafter.forget()
+                speculator.restart()
 
     def warm_up(self) -> None:
         """Compile and capture now what would otherwise be on first use, and note the times in `startup`."""
@@ -203,7 +205,7 @@ class Engine:
         return self.checkpoint.describe()
 
     def _model(self, label: str = "", check_values: bool = True) -> Model:
-        return Model(self.checkpoint, self.scheduler, Notes(self._drafts), Clock(self._timeline, label), check_values)
+        return Model(self.checkpoint, self.scheduler, Clock(self._timeline, label), check_values)
 
     def _answer(self, questions: Iterable[Question], method: Method, concurrency: int, on_text: Any) -> Outcomes:
         owner = self._model()

@@ -4,9 +4,9 @@ import time
 
 import torch
 
-from latentfuse.runtime.batch import Batch, Sampling
-from latentfuse.runtime.runner import Runner
-from latentfuse.runtime.scheduler import Scheduler
+from latentfuse.runtime.execute.batch import Batch, Sampling
+from latentfuse.runtime.execute.runner import Runner
+from latentfuse.runtime.schedule.scheduler import Scheduler
 from latentfuse_kernels.arguments import Ints
 
 
@@ -16,11 +16,11 @@ def warm_up(scheduler: Scheduler) -> dict[str, float]:
     """Returns the seconds spent compiling, and capturing."""
     began = time.perf_counter()
     with scheduler.runner.ops.compiling() as compilations:
-        if scheduler.runner.has_pool and (slot := scheduler.cache.take(1)) is not None:
+        if scheduler.runner.has_pool and (slot := scheduler.allocator.take(1)) is not None:
             try:
                 _run_everything(scheduler.runner, slot)
             finally:
-                scheduler.cache.give(slot)
+                scheduler.allocator.give(slot)
     return {"compile": sum(compilations), "capture": time.perf_counter() - began - sum(compilations)}
 
 

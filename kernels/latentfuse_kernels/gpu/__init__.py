@@ -14,11 +14,12 @@ import triton
 from torch import Tensor
 
 from latentfuse_kernels.arguments import Activation, Attention, Ints, Layout, Norm, Plan
-from latentfuse_kernels.gpu import attention, embed, matmul, noise, rope, sample, tiling, top_k
+from latentfuse_kernels.gpu import attention, embed, matmul, noise, rope, sample, tap, tiling, top_k
 from latentfuse_kernels.gpu.flash import flash_attention
 from latentfuse_kernels.gpu.long_run import attend_run
 from latentfuse_kernels.gpu.norm import add_norm
 from latentfuse_kernels.gpu.target import Target
+from latentfuse_kernels.matrix import Matrix
 from latentfuse_kernels.reference import Ops, Result
 
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 448, 512)
@@ -96,7 +97,7 @@ class GpuOps(Ops):
         return replay
 
     def plan(self, positions: Ints, starts: Ints, shared: Ints, layer: Attention, captured: bool) -> Plan:
-        group, half = layer.heads // layer.kv_heads, layer.weight.itemsize == 2
+        group, half = layer.heads // layer.kv_heads, layer.dtype.itemsize == 2
         tiles = tiling.Tiling.of(layer, self.target)
         return tiling.plan(positions, starts, shared, tiles.queries // group, tiles.keys, half and not captured)
 
@@ -116,24 +117,39 @@ class GpuOps(Ops):
                 mixed[run] = flash_attention(q[run], layer, cache, slots)
         return mixed
 
-    def gated(self, x: Tensor, weight: Tensor, activation: Activation) -> Tensor:
-        return matmul.matmul(x, weight, self.target, activation=activation)
+    def gated(self, x: Tensor, weight: Matrix, activation: Activation) -> Tensor:
+        return matmul.matmul(x, weight.data, self.target, activation=activation)
 
     def add_norm(
-        self, x: Tensor, weight: Tensor, before_add: Norm | None, residual: Tensor, norm: Norm
+        self, x: Tensor, weight: Matrix, before_add: Norm | None, residual: Tensor, norm: Norm
     ) -> tuple[Tensor, Tensor]:
         return add_norm(self._project(x, weight), before_add, residual, norm, self.target), residual
 
-    def logits(self, x: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
+    def logits(self, x: Tensor, rows: Tensor, weight: Matrix) -> Tensor:
         vocabulary = len(weight)
         if self._capturing and self._logits is None:
             self._logits = x.new_empty(self.graph_rows, vocabulary, dtype=torch.float32)
         shape = (len(rows), vocabulary)
         out = self._logits[: len(rows)] if self._capturing else x.new_empty(shape, dtype=torch.float32)
-        return matmul.matmul(x, weight, self.target, rows=rows, out=out) if len(rows) else out
+        return matmul.matmul(x, weight.data, self.target, rows=rows, out=out, scale=weight.scale) if len(rows) else out
 
-    def _project(self, x: Tensor, weight: Tensor) -> Tensor:
+    def tap(
+        self, stream: Tensor, codes: Tensor, vectors: Tensor, read: bool, norm: Norm | None, x: Tensor
+    ) -> Tensor | None:
+        return tap.tap(stream, codes, vectors, read, norm, x, self.target)
+
+    def project(self, x: Tensor, weight: Matrix) -> Tensor:
+        with torch.cuda.device_of(x):
+            rows = torch.arange(len(x), dtype=torch.int32, device=x.device)
+            return self.logits(x.to(weight.data.dtype).contiguous(), rows, weight)
+
+    def back_project(self, x: Tensor, weight: Matrix) -> Tensor:
+        if weight.data.dtype != torch.bfloat16 or not x.is_cuda:  # in float16, a small `x` would vanish
+            return super().back_project(x, weight)
+        return torch.mm(x.bfloat16(), weight.data, torch.float32) * weight.scale
+
+    def _project(self, x: Tensor, weight: Matrix) -> Tensor:
         """[parts, T, N], to be added in order."""
         if len(x) <= CUBLAS_ROWS or self.batch_invariant or not x.is_cuda:
-            return matmul.matmul(x, weight, self.target, partial=True)
-        return (torch.mm(x, weight.T) if x.itemsize == 4 else torch.mm(x, weight.T, torch.float32))[None]
+            return matmul.matmul(x, weight.data, self.target, partial=True)
+        return (torch.mm(x, weight.data.T) if x.itemsize == 4 else torch.mm(x, weight.data.T, torch.float32))[None]

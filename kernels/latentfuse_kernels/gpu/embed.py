@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from latentfuse_kernels.matrix import Matrix
+
 
 @triton.jit
 def _embed(
@@ -12,6 +14,7 @@ def _embed(
     table_ptr: tl.tensor,
     vectors_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    table_scale: tl.tensor,
     scale: tl.tensor,
     H: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -19,14 +22,15 @@ def _embed(
     row, columns = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     token, inside = tl.load(tokens_ptr + row).to(tl.int64), columns < H
     if token >= 0:
-        x = tl.load(table_ptr + token * H + columns, inside).to(tl.float32) * scale
+        x = tl.load(table_ptr + token * H + columns, inside).to(tl.float32) * table_scale
     else:
         x = tl.load(vectors_ptr + (-1 - token) * H + columns, inside)
-    tl.store(out_ptr + row * H + columns, x.to(table_ptr.dtype.element_ty).to(tl.float32), inside)
+    x = x.to(table_ptr.dtype.element_ty).to(tl.float32)
+    tl.store(out_ptr + row * H + columns, x if scale is None else x * scale, inside)
 
 
-def embed(tokens: Tensor, table: Tensor, scale: float, vectors: Tensor) -> Tensor:
-    hidden = table.shape[1]
-    out = table.new_empty(len(tokens), hidden, dtype=torch.float32)
-    _embed[len(tokens), triton.cdiv(hidden, 1024)](tokens, table, vectors, out, scale, H=hidden, BLOCK=1024)
+def embed(tokens: Tensor, table: Matrix, vectors: Tensor, scale: float = 1.0) -> Tensor:
+    hidden, scales = table.inputs, (float(table.scale), None if scale == 1 else float(scale))
+    out = tokens.new_empty(len(tokens), hidden, dtype=torch.float32)
+    _embed[len(tokens), triton.cdiv(hidden, 1024)](tokens, table.data, vectors, out, *scales, H=hidden, BLOCK=1024)
     return out

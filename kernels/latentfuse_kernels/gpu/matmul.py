@@ -26,6 +26,7 @@ def _matmul(
     out_ptr: tl.tensor,
     M: tl.tensor,
     prefetched: tl.tensor,
+    scale: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     SEGMENT: tl.constexpr,
@@ -86,7 +87,7 @@ def _matmul(
         total = part if OWN_SEGMENTS == 1 else total + part
     start_next(PDL)
 
-    result = tl.trans(total)
+    result = tl.trans(total if scale is None else total * scale)
     if ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(result, (BLOCK_M, BLOCK_N // 2, 2)))
         # GELU's (1 + tanh(u)) / 2 is sigmoid(2u).
@@ -149,6 +150,7 @@ def matmul(
     activation: str | None = None,
     rows: Tensor | None = None,
     out: Tensor | None = None,
+    scale: float = 1.0,
 ) -> Tensor:
     """`x[rows] @ weight.T` in fp32; with `partial`, as [parts, M, N] to be added in order; with `activation`, gated."""
     m, (n, k) = len(x if rows is None else rows), weight.shape
@@ -167,6 +169,7 @@ def matmul(
         m,
         # In elements of a row. The down projection follows no small kernel, and many rows are not bound by memory.
         4 * PREFETCH_BYTES // (weight.itemsize * n * parts) if m <= 128 and k < 2 * n else 0,
+        None if scale == 1 else float(scale),
         N=n,
         K=k,
         SEGMENT=triton.cdiv(k, 128 * count) * 128,

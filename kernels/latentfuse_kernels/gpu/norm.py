@@ -37,10 +37,18 @@ def _add_norm(
     if delta_ptr is not None:
         delta = load_sum(delta_ptr + places, inside, T * H, parts)
         if before_ptr is not None:
-            delta = delta * tl.rsqrt(tl.sum(delta * delta) / H + before_eps) * before_scale
+            delta = normalised(delta, before_eps, H) * before_scale
         x += delta
         tl.store(residual_ptr + places, x, inside)
-    tl.store(out_ptr + places, x * tl.rsqrt(tl.sum(x * x) / H + eps) * scale, inside)
+    tl.store(out_ptr + places, normalised(x, eps, H) * scale, inside)
+
+
+@triton.jit
+def normalised(x: tl.tensor, eps: tl.tensor, H: tl.constexpr) -> tl.tensor:
+    """A row of H numbers and zeros, over its RMS. With no `eps`, it stays as it is."""
+    if eps is not None:
+        x = x * tl.rsqrt(tl.sum(x * x) / H + eps)
+    return x
 
 
 def add_norm(delta: Tensor | None, before: Norm | None, residual: Tensor, norm: Norm, target: Target) -> Tensor:

@@ -30,7 +30,7 @@ class Tiling:
 
     @classmethod
     def of(cls, layer: Attention, target: Target) -> "Tiling":
-        group, itemsize = layer.heads // layer.kv_heads, layer.weight.itemsize
+        group, itemsize = layer.heads // layer.kv_heads, layer.dtype.itemsize
         queries, width = (max(16, triton.next_power_of_2(size)) for size in (group, layer.head_dim))
         keys = min(128 if itemsize == 2 else 32, (32 << 10) // (width * itemsize))
         # Shared memory holds the queries, a chunk's keys and values, and their scores.

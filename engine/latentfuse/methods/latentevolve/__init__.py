@@ -10,15 +10,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from latentfuse.methods.judge import Judged
 from latentfuse.methods.latentevolve.store import MOST_EPISODES, Manifest, Store, find_memory
-from latentfuse.methods.learning import Learning, Outcomes
 from latentfuse.methods.settings import setting
+from latentfuse.methods.shared.judge import Judged
+from latentfuse.methods.shared.learning import Learning, Outcomes
 from latentfuse.question import Question
 
 if TYPE_CHECKING:
     from latentfuse import Engine
-    from latentfuse.runtime.jobs import Method
+    from latentfuse.runtime.tasks.jobs import Method
 
 MOST_DRAWS = 16_384  # tokens in a round's openings
 

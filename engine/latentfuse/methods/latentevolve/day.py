@@ -11,14 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from latentfuse import Model, Question, Solution
-from latentfuse.methods.head import Head, reproducible
-from latentfuse.methods.judge import CALCULATION, CLARITY, COMPREHENSION, FINAL_ANSWER, FORMAT, Judge
 from latentfuse.methods.latentevolve import LatentEvolve
 from latentfuse.methods.latentevolve.memory import Memory, stack
 from latentfuse.methods.latentevolve.store import Episode
 from latentfuse.methods.latentevolve.weaver import Weaver
-from latentfuse.methods.rollouts import Rollouts
-from latentfuse.runtime.step import to_device
+from latentfuse.methods.shared.judge import CALCULATION, CLARITY, COMPREHENSION, FINAL_ANSWER, FORMAT, Judge
+from latentfuse.methods.shared.lm_head import LatentHead, reproducible
+from latentfuse.methods.shared.rollouts import Rollouts
+from latentfuse.runtime.execute.step import to_device
 
 CRITERIA = {FINAL_ANSWER: 1.0, COMPREHENSION: 1.0, CALCULATION: 1.0, FORMAT: 2.0, CLARITY: 2.0}
 
@@ -47,7 +47,7 @@ class Day:
     """The method that answers one wave."""
 
     settings: LatentEvolve
-    head: Head
+    head: LatentHead
     memory: Memory
     weaver: Weaver | None
     cycle: int  # counted from 1 over the memory's life

@@ -8,22 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from latentfuse import Engine, Solution
-from latentfuse.methods.head import Head, spread_rows
 from latentfuse.methods.latentevolve import LatentEvolve
 from latentfuse.methods.latentevolve.day import Day, Lesson
 from latentfuse.methods.latentevolve.memory import Memory
 from latentfuse.methods.latentevolve.night import consolidate, require_weaver
 from latentfuse.methods.latentevolve.store import MANIFEST, Manifest, Store, read_episode, write_episodes
 from latentfuse.methods.latentevolve.weaver import Weaver, out_of_memory
-from latentfuse.methods.learning import Learning
+from latentfuse.methods.shared.learning import Learning
+from latentfuse.methods.shared.lm_head import LatentHead
 from latentfuse.model.checkpoint import Checkpoint
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:
     """Of some weights' signs, which survive a cast or a new folder name, and do not survive fine-tuning."""
     weights, digest = checkpoint.decoder.weights, hashlib.sha256()
-    for matrix in [weights.head, *(it for layer in weights.layers for it in (layer.attention.weight, layer.down))]:
-        digest.update(spread_rows(matrix, 16).signbit().cpu().numpy().tobytes())
+    for matrix in [weights.head, *(it for layer in weights.layers for it in (layer.attention.weight, layer.mlp.down))]:
+        digest.update(matrix.spread_rows(16).signbit().cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
 
 
@@ -113,7 +113,7 @@ class Evolution(Learning):
         """The manifest as it is now, once it is known to fit the engine."""
         checkpoint, manifest = engine.checkpoint, self.store.manifest()
         if checkpoint is not self._checkpoint:
-            self._checkpoint, self._head, self._weaver = checkpoint, Head(checkpoint), {}
+            self._checkpoint, self._head, self._weaver = checkpoint, LatentHead(checkpoint), {}
             self._backbone = {"name": checkpoint.name, "fingerprint": fingerprint(checkpoint)}
             # A frozen memory is used whole, whatever the capacity that it was made with.
             capacity = max(manifest.archived - manifest.oldest, 1) if self.settings.frozen else self.settings.capacity

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from latentfuse.methods.head import reproducible
 from latentfuse.methods.latentevolve.store import Episode, Manifest, Store, read_episode
-from latentfuse.runtime.step import to_device
+from latentfuse.methods.shared.lm_head import reproducible
+from latentfuse.runtime.execute.step import to_device
 
 
 class Memory:

@@ -14,14 +14,14 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from latentfuse.console import console
-from latentfuse.methods.head import reproducible
 from latentfuse.methods.latentevolve import LatentEvolve
 from latentfuse.methods.latentevolve.memory import Memory, stack
 from latentfuse.methods.latentevolve.store import Episode
 from latentfuse.methods.latentevolve.weaver import Weaver, loading, out_of_memory
-from latentfuse.model.chat import require_folder_or_hub_id
+from latentfuse.methods.shared.lm_head import reproducible
 from latentfuse.question import random_key
-from latentfuse.runtime.memory import free_bytes
+from latentfuse.runtime.kv.budget import free_bytes
+from latentfuse.text.chat import require_folder_or_hub_id
 
 HOLD_OUT_EVERY = 5  # by episode number, so that no night ever trains on what a later one holds out
 HELD_OUT = 128  # the newest of them

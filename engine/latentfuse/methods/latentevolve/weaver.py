@@ -16,7 +16,6 @@ from transformers import AutoModel
 from transformers.utils.logging import set_tqdm_hook
 
 from latentfuse.durable import file_digest, naming, replace_file, sync
-from latentfuse.methods.head import spread_rows
 from latentfuse.methods.latentevolve.store import FORMAT, MAPS, reading, require_weaver_files
 from latentfuse.model.checkpoint import load_transformers
 
@@ -67,7 +66,7 @@ class Weaver(nn.Module):
             body = load_transformers(name, torch.float32).base_model
         with torch.no_grad():  # through the module, which in some families scales its rows
             table = body.get_input_embeddings()
-            embeddings = table(spread_rows(torch.arange(table.num_embeddings), 1024))
+            embeddings = table(torch.arange(0, table.num_embeddings, max(table.num_embeddings // 1024, 1)))
         width, size = embeddings.shape[1], embeddings.square().mean().sqrt()
         maps = {
             "input": torch.randn(width, hidden, generator=generator) * size / hidden**0.5,

@@ -1,0 +1,3 @@
+// The backward ops.
+
+void backward(const Backward&, Worker&) {}

@@ -1,0 +1,5 @@
+// The records of the backward ops. program.h includes it.
+
+struct Backward {
+    Int kind;
+};

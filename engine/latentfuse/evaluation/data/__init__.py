@@ -1,0 +1,1 @@
+"""Question files and benchmarks, read into problems."""

@@ -1,0 +1,1 @@
+"""Summaries of stored runs, as tables and as a page."""

@@ -1,0 +1,165 @@
+"""Reduces a method's records to its figures. Reads a record at a time, and keeps a few numbers of each."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from math import isfinite
+from statistics import fmean, quantiles, stdev
+from typing import Any
+
+from latentfuse.evaluation.report.intervals import paired, wilson
+from latentfuse.evaluation.run.folder import RunFolder, question_key
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and isfinite(value)
+
+
+class Tally:
+    """One method, over one seed or several."""
+
+    def __init__(self, folders: Sequence[RunFolder], label: str = "") -> None:
+        self.folders = folders
+        self.runs = [folder.results() for folder in folders]
+        self.results = self.runs[0]
+        self.label = label or self.results["method"]
+        self.seconds: list[float] = []
+        self.totals: defaultdict[str, float] = defaultdict(float)
+        self.phases: defaultdict[str, float] = defaultdict(float)
+        self.statuses: Counter[str] = Counter()
+        self.seed_accuracies: list[float] = []  # of the seeds that are complete
+        self._cycles: defaultdict[int, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        self.cycle_questions: defaultdict[int, set[int]] = defaultdict(set)
+        self.cycle_undone: Counter[int] = Counter()
+        self._reward_rises: defaultdict[int, float] = defaultdict(float)
+        self._rewarded = 0
+        self._ends: list[tuple[float, float]] = []  # each question's start and kept reward
+        self._undone: list[bool] = []  # of the questions whose rounds could be
+        # The paper's LTPO scores one random perturbation a step, and shrinks it as it goes. So its rewards rise
+        # though the vectors stay where they are. A subclass has another name, and the same settings.
+        self._noisy = self.results["method"] == "ltpo" or {"sigma", "decay"} <= self.results["method_settings"].keys()
+        verdicts: defaultdict[int, list[bool]] = defaultdict(list)
+        for folder, results in zip(folders, self.runs, strict=True):
+            before, graded = len(self.seconds), []
+            for record in folder.records():
+                self._add(record)
+                if record["correct"] is not None:
+                    graded.append(record["correct"])
+                    verdicts[question_key(record)].append(record["correct"])
+            if graded and len(self.seconds) - before == results["question_count"]:
+                self.seed_accuracies.append(fmean(graded))
+        # Seeds of one question are not independent, so the question is the unit: its score is its share of right seeds.
+        self.scores = {key: sum(seeds) / len(seeds) for key, seeds in verdicts.items()}
+
+    def _add(self, record: dict[str, Any]) -> None:
+        self.seconds.append(record["seconds"])
+        self.statuses[record["status"]] += 1
+        for name in ("output_tokens", "generated_tokens", "elapsed"):
+            self.totals[name] += record[name]
+        for name, seconds in record["phases"].items():
+            self.phases[name] += seconds
+        if isinstance(unreadable := record["trace"].get("unreadable_verdicts"), int):
+            self.totals["unreadable_verdicts"] += unreadable
+        trace, cycle = record["trace"], record["trace"].get("cycle")
+        rewards, undone = trace.get("rewards"), trace.get("undone")
+        if self._noisy or not isinstance(rewards, list) or not all(map(_is_number, rewards)):
+            rewards = []  # a user's method may mean something else by that name
+        if undone is True:
+            rewards = rewards[:1] * len(rewards)  # it answered from where it started
+        ends: Any = (trace.get("start_reward"), trace.get("kept_reward"))
+        if not all(map(_is_number, ends)):  # older records of a method with rounds have them in `rewards` alone
+            ends = (rewards[0], rewards[-1]) if rewards and (undone is not None or cycle is not None) else None
+        self._ends += [ends] if ends else []
+        self._undone += [undone] if isinstance(undone, bool) else []
+        self._rewarded += bool(rewards)
+        for step, (reward, before) in enumerate(zip(rewards, [0, *rewards], strict=False)):
+            self._reward_rises[step] += reward - before
+        if isinstance(cycle, int):
+            self.cycle_questions[cycle].add(question_key(record))
+            series = self._cycles[cycle]
+            series["accuracy"] += [] if record["correct"] is None else [record["correct"]]
+            if ends:
+                series["first reward"].append(ends[0])
+                series["last reward"].append(ends[1])
+            if isinstance(undone, bool):
+                self.cycle_undone[cycle] += undone
+
+    @property
+    def reward_by_step(self) -> list[float]:
+        """The mean reward. A question that stopped early keeps its last, so that every step has the same questions.
+
+        One whose rounds were undone stays at its first.
+        """
+        means = [0.0]
+        for step in range(len(self._reward_rises)):
+            means.append(means[-1] + self._reward_rises[step] / self._rewarded)
+        return means[1:]
+
+    @property
+    def cycles(self) -> dict[int, dict[str, float]]:
+        """Each cycle's means, in order, of the measures that it has."""
+        return {
+            cycle: {name: fmean(values) for name, values in series.items() if values}
+            for cycle, series in sorted(self._cycles.items())
+        }
+
+    @property
+    def attempts(self) -> list[dict[str, Any]]:
+        return [attempt for results in self.runs for attempt in (*results["earlier_attempts"], results)]
+
+    def summary(self) -> dict[str, Any]:
+        """Tokens and seconds are means a question."""
+        count = len(self.seconds)
+        summary: dict[str, Any] = {
+            "finished": count,
+            "expected": sum(results["question_count"] for results in self.runs),
+            "graded": len(self.scores),
+            "accuracy": None,
+            **{status: self.statuses[status] for status in ("unparsed", "truncated", "timeout")},
+        }
+        if self.scores:
+            accuracy = fmean(self.scores.values())
+            summary |= {"accuracy": accuracy, "accuracy_interval": wilson(accuracy, len(self.scores))}
+        if len(self.seed_accuracies) > 1:
+            summary |= {"seeds": len(self.seed_accuracies), "seed_deviation": stdev(self.seed_accuracies)}
+        if self._ends:
+            start, kept = map(fmean, zip(*self._ends, strict=True))
+            summary |= {"rewarded": len(self._ends), "start_reward": start, "kept_reward": kept}
+        if self._undone:
+            summary["undone"] = sum(self._undone)
+        if not count:
+            return summary
+        percentiles = quantiles(self.seconds * (2 if count == 1 else 1), n=100, method="inclusive")
+        modes = {"alone" if attempt["execution"]["concurrency"] == 1 else "batched" for attempt in self.attempts}
+        wall = max(self.totals["elapsed"], 1e-6)
+        return summary | {
+            "output_tokens": self.totals["output_tokens"] / count,
+            "discarded_tokens": max(0.0, self.totals["generated_tokens"] - self.totals["output_tokens"]) / count,
+            "latency": modes.pop() if len(modes) == 1 else "mixed",
+            "latency_p50": percentiles[49],
+            "latency_p95": percentiles[94],
+            "wall_seconds": wall,
+            "questions_per_second": count / wall,
+            "tokens_per_second": self.totals["generated_tokens"] / wall,
+            "phase_seconds": {name: seconds / count for name, seconds in self.phases.items()},
+        }
+
+    def against(self, baseline: Tally) -> dict[str, Any] | None:
+        """The paired difference on the questions that both have graded. Over seeds, the counts are means."""
+        pairs = [(score, baseline.scores[key]) for key, score in self.scores.items() if key in baseline.scores]
+        if not pairs:
+            return None
+        gains = [ours - theirs for ours, theirs in pairs]
+        return {
+            "questions": len(pairs),
+            "difference": fmean(gains),
+            "interval": paired(gains),
+            "fixed": sum(ours * (1 - theirs) for ours, theirs in pairs),
+            "broken": sum(theirs * (1 - ours) for ours, theirs in pairs),
+        }
+
+
+def write_summary(folder: RunFolder) -> None:
+    tally = Tally([folder])
+    folder.write_results(tally.results | {"summary": tally.summary()})

@@ -1,0 +1,84 @@
+"""What a run's answers depend on, as JSON, so that a resumed run can be checked and two runs compared."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import platform
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from latentfuse.evaluation.data.layouts import Problem
+from latentfuse.evaluation.settings import EngineSettings, PromptSettings
+from latentfuse.question import CHOICE_INSTRUCTION, OPEN_INSTRUCTION
+
+_SAMPLES, _SAMPLE_BYTES = 64, 1 << 16
+_SAMPLED = ("*.safetensors", "*config.json", "tokenizer.json", "*.jinja")
+
+
+def shared_settings(engine: EngineSettings, prompt: PromptSettings, problems: Sequence[Problem]) -> dict[str, Any]:
+    """The settings that all methods of a run share. The engine's other options change speed, not answers."""
+    folder = Path(engine.model).expanduser()
+    default = CHOICE_INSTRUCTION if problems[0].choices else OPEN_INSTRUCTION
+    return {
+        "model": str(folder.resolve()) if folder.is_dir() else engine.model,
+        "checkpoint": _checkpoint_digest(folder) if folder.is_dir() else None,
+        "dtype": engine.dtype,
+        "batch_invariant": engine.batch_invariant,
+        **dataclasses.asdict(prompt),
+        "instruction": default if prompt.instruction is None else prompt.instruction,
+        "questions": f"{len(problems)} with digest {_problems_digest(problems)}",
+    }
+
+
+def method_settings(method: object) -> dict[str, Any]:
+    return json.loads(json.dumps(method, default=_plain)) if dataclasses.is_dataclass(method) else {}
+
+
+def versions() -> dict[str, str]:
+    packages = ("latentfuse", "torch", "transformers", "math-verify")
+    return {"python": platform.python_version()} | {name: version(name) for name in packages}
+
+
+def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return [name for name in old | new if old.get(name) != new.get(name)]
+
+
+def is_sampled_whole(path: Path) -> bool:
+    """Whether the `checkpoint` setting covers every byte of this file of a checkpoint."""
+    return any(map(path.match, _SAMPLED)) and path.stat().st_size <= _SAMPLES * _SAMPLE_BYTES
+
+
+def _plain(value: Any) -> Any:
+    """A stand-in for what JSON lacks, the same in every process."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Path):
+        return str(value)
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+def _problems_digest(problems: Sequence[Problem]) -> str:
+    digest = hashlib.sha256()
+    for problem in problems:
+        digest.update(json.dumps([problem.id, problem.text, problem.gold, problem.choices, problem.tolerance]).encode())
+    return digest.hexdigest()[:16]
+
+
+def _checkpoint_digest(folder: Path) -> str:
+    """Samples some files, so that a retrained checkpoint gets another default folder. Fingerprints cover the rest.
+
+    It is part of the default folder's name, so any change to it would lose users their stored runs.
+    """
+    digest = hashlib.sha256()
+    for path in sorted(path for pattern in _SAMPLED for path in folder.glob(pattern)):
+        size = path.stat().st_size
+        with open(path, "rb") as file:
+            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                file.seek(offset)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:16]

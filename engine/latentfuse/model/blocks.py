@@ -1,0 +1,112 @@
+"""The decoder's weights, block by block, and how a family's named tensors fill them."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from latentfuse.model.mlp import Mlp
+from latentfuse.model.spec import LayerSpec, Spec
+from latentfuse_kernels.arguments import Attention, Norm
+from latentfuse_kernels.matrix import Matrix
+
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+
+
+class Take(Protocol):
+    def __call__(self, shapes: dict[str, tuple[int, ...]]) -> Tensor:
+        """The named tensors, of these shapes, joined along their first axis, in the engine's dtype and on its device.
+
+        Names are those of transformers' decoder module, such as "layers.0.mlp.up_proj.weight", and HEAD.
+        """
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A mixer and an MLP. Each reads the residual stream through a norm, and may norm what it adds to it."""
+
+    attention_norm: Norm
+    attention: Attention
+    output: Matrix
+    attention_output_norm: Norm | None
+    mlp_norm: Norm
+    mlp: Mlp
+    mlp_output_norm: Norm | None
+
+
+@dataclass(frozen=True)
+class Weights:
+    embedding: Matrix
+    layers: tuple[Layer, ...]
+    final_norm: Norm
+    head: Matrix
+    dtype: torch.dtype  # of the inputs, the KV and a GPU's activations
+
+    @property
+    def step_bytes(self) -> int:
+        """The size of the matrices that a step of one row reads."""
+        layers = (it.attention.weight.nbytes + it.output.nbytes + it.mlp.token_bytes for it in self.layers)
+        return sum(layers) + self.head.nbytes
+
+
+def build_weights(spec: Spec, take: Take, tied: bool) -> Weights:
+    """`tied` says that the head is the embedding."""
+    family, hidden = spec.family, spec.hidden
+    table = take({EMBEDDING: (spec.vocabulary, hidden)})
+    no_weight = table.new_zeros(hidden)
+
+    def norm(name: str, size: int = hidden) -> Norm:
+        return Norm(take({f"{name}.weight": (size,)}), spec.eps, family.norm_offset)
+
+    def layer(prefix: str, layer_spec: LayerSpec) -> Layer:
+        def joined(names: tuple[str, ...], rows: tuple[int, ...], *columns: int, kind: str = "weight") -> Tensor:
+            rows = rows if len(names) > 1 else (sum(rows),)  # the family stores them joined already
+            return take({f"{prefix}{name}.{kind}": (size, *columns) for name, size in zip(names, rows, strict=True)})
+
+        def input_norm(name: str | None) -> Norm:
+            return norm(prefix + name) if name else Norm(no_weight, None, 1.0)
+
+        def output_norm(name: str | None) -> Norm | None:
+            scaling = None if spec.branch_scale == 1 else Norm(no_weight, None, spec.branch_scale)
+            return norm(prefix + name) if name else scaling
+
+        def qk_norm(name: str, whole: int) -> Norm | None:
+            size = whole if family.norms_whole_projection else spec.head_dim
+            return norm(f"{prefix}self_attn.{name}", size) if family.qk_norms else None
+
+        queries, keys, inner = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim, spec.intermediate
+        attention = Attention(
+            weight=Matrix(joined(family.qkv, (queries, keys, keys), hidden)),
+            bias=joined(family.qkv, (queries, keys, keys), kind="bias") if family.qkv_bias else None,
+            q_norm=qk_norm("q_norm", queries),
+            k_norm=qk_norm("k_norm", keys),
+            rotation=layer_spec.rotation,
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            head_dim=spec.head_dim,
+            scale=spec.attention_scale,
+            window=layer_spec.window,
+            dtype=table.dtype,
+        )
+        return Layer(
+            attention_norm=input_norm(family.attention_norm),
+            attention=attention,
+            output=Matrix(joined(("self_attn.o_proj",), (hidden,), queries)),
+            attention_output_norm=output_norm(family.attention_output_norm),
+            mlp_norm=input_norm(family.mlp_norm),
+            mlp=Mlp(
+                Matrix(joined(family.gate_up, (inner, inner), hidden)),
+                Matrix(joined(("mlp.down_proj",), (hidden,), inner)),
+                spec.activation,
+            ),
+            mlp_output_norm=output_norm(family.mlp_output_norm),
+        )
+
+    return Weights(
+        embedding=Matrix(table, float(torch.tensor(spec.embedding_scale).to(table.dtype))),  # rounded, as transformers'
+        layers=tuple(layer(f"layers.{index}.", it) for index, it in enumerate(spec.layers)),
+        final_norm=norm("norm"),
+        head=Matrix(table if tied else take({HEAD: (spec.vocabulary, hidden)}), spec.logit_scale),
+        dtype=table.dtype,
+    )

@@ -1,0 +1,27 @@
+"""A layer's gated MLP."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from latentfuse_kernels import Ops
+from latentfuse_kernels.arguments import Activation, Norm
+from latentfuse_kernels.matrix import Matrix
+
+
+@dataclass(frozen=True)
+class Mlp:
+    gate_up: Matrix
+    down: Matrix
+    activation: Activation
+
+    @property
+    def token_bytes(self) -> int:
+        """The size of the weights that one token reads."""
+        return self.gate_up.nbytes + self.down.nbytes
+
+    def add_to(
+        self, ops: Ops, x: Tensor, before_add: Norm | None, residual: Tensor, norm: Norm
+    ) -> tuple[Tensor, Tensor]:
+        """Add its output for `x` to the residual stream. Returns what `Ops.add_norm` does."""
+        return ops.add_norm(ops.gated(x, self.gate_up, self.activation), self.down, before_add, residual, norm)

@@ -1,0 +1,1 @@
+"""Running one packed step on the device."""

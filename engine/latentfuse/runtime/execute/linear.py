@@ -1,0 +1,58 @@
+"""Products with a weight matrix outside a step, on the engine's kernels, and their gradients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latentfuse_kernels import Ops
+from latentfuse_kernels.cpu import CpuOps
+from latentfuse_kernels.matrix import Matrix
+
+MANY_ROWS = 64  # below this a CPU's kernel is faster than torch, and its bits do not depend on the threads
+
+
+def wide_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` in fp32, without a whole fp32 copy of the weights `b`."""
+    return (CpuOps() if b.is_cpu and not _tracked(a, b) else Ops()).back_project(a, Matrix(b.contiguous()))
+
+
+class Linear(torch.autograd.Function):
+    """Gives `forward(x, weight)`, a fast way to `x @ weight.T` for [rows, inputs] `x`, that product's gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, forward: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.dtype = x.dtype
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        return forward(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        _, for_x, for_weight = ctx.needs_input_grad
+        return (
+            None,
+            _product(gradient, weight).to(ctx.dtype) if for_x else None,
+            _product(gradient.T, x).to(weight.dtype) if for_weight else None,
+        )
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, for a gradient `a`, which may be far too small or too large for float16."""
+    if b.dtype == torch.float16:
+        return _scaled_product(a.float(), b) if b.is_cuda and not _tracked(a, b) else wide_product(a, b)
+    if b.is_cpu:  # without bf16 instructions, torch's 16-bit product is many times slower than widening
+        native = b.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16")
+        if len(a) < MANY_ROWS or not (native or b.dtype == torch.float32):
+            return wide_product(a, b)
+    return a.to(b.dtype) @ b
+
+
+def _scaled_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` in fp32, on float16 tensor cores. Each row of `a` is first scaled to the top of float16's range."""
+    unit = (a.abs().amax(1, keepdim=True) / 2**15).clamp(min=torch.finfo(torch.float32).tiny)
+    return torch.mm((a / unit).half(), b, torch.float32) * unit
+
+
+def _tracked(a: Tensor, b: Tensor) -> bool:
+    return torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)

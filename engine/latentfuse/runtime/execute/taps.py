@@ -1,0 +1,66 @@
+"""The taps of one step: which rows are edited at which points of the residual stream, and which points are read."""
+
+import numpy as np
+from torch import Tensor
+
+from latentfuse.runtime.kv.edits import Edit
+from latentfuse_kernels.arguments import Ints
+
+Points = tuple[tuple[int, bool], ...]  # in order, each with whether it is read
+
+
+class StepTaps:
+    def __init__(self) -> None:
+        self.vectors: list[Tensor] = []  # [n, hidden] each; the codes count their rows from 1
+        self._count = 0
+        self._firsts: dict[Tensor, int] = {}  # the code of a vector that serves many rows
+        self._codes: dict[int, dict[int, int]] = {}  # by point and row, as `Ops.tap` takes them
+        self._read: set[int] = set()
+
+    def __len__(self) -> int:
+        """The rows of `vectors`."""
+        return self._count
+
+    def read(self, point: int) -> None:
+        self._read.add(point)
+
+    def edit(self, edit: Edit, row: int, first: int, end: int) -> None:
+        """Apply it to the positions from `first` up to `end`, which are the step's rows from `row` on."""
+        span = edit.within(first, end)
+        if not (positions := edit.positions[span]):
+            return
+        each = len(edit.vectors) > 1
+        if not each and edit.vectors not in self._firsts:
+            self._firsts[edit.vectors] = self._append(edit.vectors)
+        start = self._append(edit.vectors[span]) if each else self._firsts[edit.vectors]
+        codes = self._codes.setdefault(edit.point, {})
+        for number, position in enumerate(positions):
+            code, place = start + number * each, row + position - first
+            if not edit.replaces and (earlier := codes.get(place)):  # the kernel takes one vector for a row
+                code = self._append(self._vector(abs(earlier)) + self._vector(code)) * (1 if earlier > 0 else -1)
+            codes[place] = -code if edit.replaces else code
+
+    def points(self, final: int) -> Points:
+        """Those that need a kernel. The `final` point is always there to read."""
+        read = self._read - {final}
+        return tuple((point, point in read) for point in sorted(read | self._codes.keys()))
+
+    def pack(self, points: Points, rows: int) -> Ints:
+        """[points, rows] codes."""
+        packed = np.zeros((len(points), rows), np.int32)
+        for line, (point, _) in zip(packed, points, strict=True):
+            if codes := self._codes.get(point):
+                line[list(codes)] = list(codes.values())
+        return packed
+
+    def _append(self, vectors: Tensor) -> int:
+        self.vectors.append(vectors)
+        self._count += len(vectors)
+        return self._count - len(vectors) + 1
+
+    def _vector(self, code: int) -> Tensor:
+        first = self._count + 1
+        for vectors in reversed(self.vectors):  # a row's edits are among the latest
+            if code >= (first := first - len(vectors)):
+                return vectors[code - first, None]
+        raise IndexError(code)

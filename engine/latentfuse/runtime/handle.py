@@ -1,0 +1,317 @@
+"""The model as a method sees it: the engine's operations for one question, as awaitables."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from copy import copy
+from dataclasses import dataclass, field, replace
+from functools import partial
+from operator import index
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from latentfuse.model.checkpoint import Checkpoint
+from latentfuse.question import Output, Question, random_key
+from latentfuse.runtime.answering import Reply
+from latentfuse.runtime.execute.batch import Sampling
+from latentfuse.runtime.inputs import Prompt, PromptReader, require_int, require_switches
+from latentfuse.runtime.kv.budget import require_memory
+from latentfuse.runtime.kv.context import Context
+from latentfuse.runtime.kv.edits import Edit, Reading, Site
+from latentfuse.runtime.schedule.decoding import Decoding, Feedback
+from latentfuse.runtime.schedule.generate import Generate
+from latentfuse.runtime.schedule.gradient import DifferentiableScore, Gradient, Objective, backward_bytes
+from latentfuse.runtime.schedule.prefill import Prefill, Request
+from latentfuse.runtime.schedule.scheduler import Scheduler
+from latentfuse.runtime.schedule.score import Candidates, Score, Scores
+from latentfuse.runtime.speculate.drafter import Topic
+from latentfuse.runtime.taps import OwnRows, Taps, as_taps, place_taps
+from latentfuse.runtime.tasks.driver import Place, Wait
+from latentfuse.runtime.tasks.timeline import Clock
+from latentfuse.text.detokenizer import Detokenizer
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class Account:
+    """What one question has used."""
+
+    generated_tokens: int = 0
+    contexts: WeakSet[Context] = field(default_factory=WeakSet)
+    streamed: int = 0  # characters of the answer that have been shown
+
+
+class Model:
+    """A prompt is raw text, token ids, [n, hidden] vectors or a Context. Several parts are read in order."""
+
+    def __init__(self, checkpoint: Checkpoint, scheduler: Scheduler, clock: Clock, check_values: bool) -> None:
+        self.checkpoint, self.chat, self.ops = checkpoint, checkpoint.chat, checkpoint.ops
+        self.device, self.stop_ids = checkpoint.device, checkpoint.stop_ids
+        self.account = Account()
+        self.topic, self.clock = Topic(), clock
+        self.on_text: Callable[[str], None] | None = None
+        self.preamble: Context | None = None  # the start of every question's prompt, computed once for the run
+        self._scheduler = scheduler
+        self._reader = PromptReader(checkpoint, scheduler.allocator, check_values)
+        self._phase: str | None = None
+        self._reply: Reply | None = None
+
+    @property
+    def room(self) -> int:
+        """The most positions that a prompt and its answer can have together."""
+        return min(self.checkpoint.decoder.spec.context_length, self._scheduler.allocator.size)
+
+    def answer_to(self, question: Question) -> None:
+        """From now on, generations are replies to this question in the chat template."""
+        self._reply = Reply(self.checkpoint, question)
+        self.stop_ids = self._reply.stop_ids
+
+    def opened_thought(self, prompt: Context) -> str:
+        """What a reply's text starts with: the marker of a thought that the template left open in `prompt`, or ""."""
+        return self._reply.opening(prompt) if self._reply else ""
+
+    def named(self, phase: str) -> Model:
+        """The same model, with its requests' time counted under `phase`."""
+        view = copy(self)
+        view._phase = phase
+        return view
+
+    def embed(self, ids: Sequence[int] | Tensor) -> Tensor:
+        """[n, hidden] in the model's dtype, as transformers' `inputs_embeds`."""
+        return self._reader.embed(ids)
+
+    def context(self, *parts: Prompt) -> Context:
+        """A context that is computed when first used, in the same step as the request that uses it."""
+        shared, first = self.preamble, parts[0] if parts else None
+        if shared and isinstance(first, list) and first[: len(shared)] == shared.inputs:
+            parts = (shared, first[len(shared) :], *parts[1:])
+        return self._own(self._reader.context(parts), _known(parts))
+
+    async def prefill(self, *parts: Prompt, hidden_states: bool = False, taps: Taps = ()) -> Context:
+        """Compute a context now. `hidden_states` and `taps` concern the positions after a leading Context."""
+        require_switches(hidden_states=hidden_states)
+        known, taps = _known(parts), as_taps(taps)
+        context = self._prompt(parts, private=hidden_states or bool(taps))
+        self._reader.require_room(len(context))
+        if hidden_states and len(context) == known:
+            raise ValueError("hidden_states=True needs new tokens or vectors after the context")
+        edits, sites = self._place(taps, OwnRows(known, len(context) - known))
+        _edit_new_links(context, known, edits)
+        readings = self._readings(sites, range(known, len(context)) if hidden_states else None)
+        await self._submit(Prefill(context, readings))
+        if readings:
+            values = [reading.values(len(context)) for reading in readings]
+            context.hidden_states, context.readings = values.pop() if hidden_states else None, tuple(values)
+        return context
+
+    async def score(
+        self,
+        context: Prompt,
+        candidates: Tensor,
+        top_k: int = 10,
+        *,
+        logits: bool = False,
+        hidden_states: bool = False,
+        taps: Taps = (),
+    ) -> Scores:
+        """Run [G, n, hidden] candidates after the context. It resumes once they are enqueued on the device.
+
+        If the candidates require a gradient, autograd can differentiate every field of the scores.
+        """
+        require_switches(logits=logits, hidden_states=hidden_states)
+        candidates = self._reader.candidates(candidates)
+        differentiable = candidates.requires_grad and torch.is_grad_enabled()
+        context, rows, top_k = self._scoring(context, candidates, top_k, logits, differentiable)
+        if differentiable:
+            tracked = candidates.to(rows, copy=True)
+            return await self._submit(DifferentiableScore(context, tracked, top_k, self._scheduler.runner))
+        edits, reads = self._place(taps, OwnRows(len(context), rows.shape[1], candidates=len(rows)))
+        return await self._submit(Score(context, Candidates(rows, edits, reads), top_k, logits, hidden_states))
+
+    async def gradient(
+        self, context: Prompt, candidates: Tensor, objective: Objective | None = None, top_k: int = 10
+    ) -> tuple[Tensor, Tensor]:
+        """The candidates' [G] `objective(scores)`, by default their confidence, and its [G, n, hidden] gradient."""
+        context, rows, top_k = self._scoring(context, self._reader.candidates(candidates), top_k, True, True)
+        objective = objective or (lambda scores: scores.confidence)
+        return await self._submit(Gradient(context, rows, top_k, self._scheduler.runner, objective))
+
+    async def last(self, *parts: Prompt) -> tuple[Tensor, Tensor]:
+        """The logits [vocabulary] and final hidden state [hidden] at a prompt's last position."""
+        context = _nonempty(self.context(*parts))
+        row, edits = context.last_row()
+        vector = row if isinstance(row, Tensor) else self.embed(row).float()
+        self._reader.require_room(len(context))
+        request = Score(context.cut(len(context) - 1), Candidates(vector[None], edits), 1, True, True)
+        scores = await self._submit(request)
+        assert scores.logits is not None and scores.hidden_states is not None
+        return scores.logits[0, 0], scores.hidden_states[0, 0]
+
+    async def generate(
+        self,
+        *parts: Prompt,
+        max_new_tokens: int,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        key: int | None = None,
+        stop_ids: Iterable[int] | int | None = None,
+        hidden_states: int = 0,
+        keep_context: bool = False,
+        feedback: Feedback | None = None,
+        process: Callable[[list[int], Tensor], None] | None = None,
+        final: bool = False,
+        taps: Taps = (),
+    ) -> Output:
+        """Continue a prompt: greedily, or with draws that depend on `key` and the token's position alone.
+
+        With no `key`, each call draws afresh, from the question's seed. `stop_ids` replaces the checkpoint's.
+        `process(tokens so far, logits)` is called once for each new token, and may edit its logits in place.
+        `final` marks the generation that is the method's answer, so that it is streamed. `taps` count their positions
+        from the end of a leading Context, or from its last position if nothing follows it, on into the answer.
+        """
+        max_new_tokens = require_int("max_new_tokens", max_new_tokens, 1)
+        hidden_states = max_new_tokens if hidden_states is True else require_int("hidden_states", hidden_states, 0)
+        if not isinstance(feedback, Feedback | None):
+            raise TypeError(f"feedback must be a Feedback(kind, steps), not {feedback!r}")
+        if key is None:
+            key = (
+                (self._reply.question.key if self._reply else random_key)("call", *await Place()) if temperature else 0
+            )
+        sampling, stops = self._sampling(temperature, top_p, top_k, key), self._stops(stop_ids)
+        prompt = self._prompt(parts, private=bool(taps := as_taps(taps)))
+        reply = self._reply if self._reply and self._reply.runs_on and stop_ids is None else None
+        opening = self.opened_thought(prompt)
+        on_tokens = self._streamer(opening, reply is not None) if final and self.on_text else None
+        hooks = process, on_tokens, reply.has_ended if reply else None
+        decoding = Decoding(max_new_tokens, stops, sampling, keep_context, feedback, *hooks)
+        self._reader.require_room(len(prompt), max_new_tokens + decoding.silent_steps, "max_new_tokens")
+        last, known = len(prompt) - 1, min(_known(parts), len(prompt) - 1)
+        edits, sites = self._place(taps, OwnRows(known, len(prompt) - known, max_new_tokens + decoding.silent_steps))
+        _edit_new_links(prompt, _known(parts), tuple(edit.before(last) for edit in edits))  # the request has the rest
+        first = last + decoding.silent_steps
+        readings = self._readings(sites, range(first, first + hidden_states) if hidden_states else None)
+        output = await self._submit(Generate(prompt, decoding, self.checkpoint, self.topic, edits, readings))
+        if hidden_states:
+            output = replace(output, hidden_states=output.readings[-1], readings=output.readings[:-1])
+        self.account.generated_tokens += len(output.token_ids)
+        output = reply.ended(output) if reply else output
+        if keep_context:
+            self._own(output.context, len(prompt) - 1)
+        if final:
+            self.show(opening + output.text)
+        return replace(output, text=opening + output.text) if opening else output
+
+    async def gather(self, awaitables: Iterable[Awaitable[Result]]) -> list[Result]:
+        """Run them side by side, in the same steps. The first exception cancels the rest."""
+        return await Wait(list(awaitables))
+
+    async def wait(self, future: Future[Result]) -> Result:
+        """The result of work on another thread or process, while the engine serves other questions."""
+        return await Wait(future)
+
+    def show(self, text: str, start: int = 0) -> None:
+        """Stream what has not been shown of `text`, which is the answer from its character `start` on."""
+        if self.on_text and (new := text[self.account.streamed - start :]):
+            self.account.streamed += len(new)
+            self.on_text(new)
+
+    def free_contexts(self) -> None:
+        """Drop the KV of the contexts that it made. They stay valid."""
+        for context in self.account.contexts:
+            context.evict()
+
+    def _streamer(self, opening: str, runs_on: bool) -> Callable[[list[int]], None]:
+        detokenizer, length = Detokenizer(self.chat.decode, runs_on), len(opening)
+        self.show(opening)
+
+        def stream(ids: list[int]) -> None:
+            nonlocal length
+            self.show(text := detokenizer.new_text(ids), length)
+            length += len(text)
+
+        return stream
+
+    def _prompt(self, parts: Sequence[Prompt], private: bool) -> Context:
+        """Rows that are read or edited must be `private`, so they cannot be the shared preamble's."""
+        return _nonempty(self._own(self._reader.context(parts), _known(parts)) if private else self.context(*parts))
+
+    def _own(self, context: Context, known: int) -> Context:
+        """Note its links from position `known` on as this question's."""
+        self.account.contexts.update(_new_links(context, known))
+        return context
+
+    def _place(self, taps: Taps, rows: OwnRows) -> tuple[tuple[Edit, ...], tuple[Site, ...]]:
+        keep = partial(self._reader.private, name="a tap's vectors")
+        return place_taps(taps, self.checkpoint.decoder.spec, rows, keep)
+
+    def _readings(self, sites: Sequence[Site], hidden_states: range | None) -> list[Reading]:
+        """One for each site, and then one for the final hidden states at those positions."""
+        spec = self.checkpoint.decoder.spec
+        sites = [*sites, Site(len(spec.layers), hidden_states)] if hidden_states else sites
+        return [Reading(site, spec.hidden, self.device) for site in sites]
+
+    def _scoring(
+        self, prompt: Prompt, candidates: Tensor, top_k: int, logits: bool, differentiable: bool
+    ) -> tuple[Context, Tensor, int]:
+        """The context, a private copy of the candidates and `top_k`, if the request can fit."""
+        decoder, (count, rows, hidden) = self.checkpoint.decoder, candidates.shape
+        context, top_k = self.context(prompt), require_int("top_k", top_k, 1, decoder.spec.vocabulary)
+        self._reader.require_room(len(context), rows, "a candidate's rows")
+        size = 8 * count * rows * (hidden + 2 * top_k + logits * decoder.spec.vocabulary)  # in parts, and then joined
+        size += backward_bytes(decoder, count, rows, len(context)) if differentiable else 0
+        what = "gradients" if differentiable else "logits" if logits else f"top_k={top_k:,} scores"
+        require_memory(f"{what} for {count:,} candidates of {rows:,} rows", size, self.device, "pass fewer at once")
+        return context, self._reader.private(candidates, "candidates"), top_k
+
+    def _sampling(self, temperature: float, top_p: float, top_k: int, key: int) -> Sampling:
+        if temperature is None or not 0 <= temperature < math.inf:
+            raise ValueError(f"temperature must be 0 (greedy) or a positive number, not {temperature}")
+        if top_p is None or not 0 < top_p <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1, not {top_p}")
+        top_k = min(require_int("top_k", top_k, 0), self.checkpoint.decoder.spec.vocabulary)
+        # Below this, dividing by the temperature overflows; the draw would be the argmax anyway.
+        temperature = float(temperature) if temperature > 1e-12 else 0.0
+        return Sampling(temperature, float(top_p), top_k, require_int("key", key, 0, 2**63 - 1))
+
+    def _stops(self, stop_ids: Any) -> frozenset[int]:
+        if stop_ids is None:
+            return self.stop_ids
+        try:
+            return frozenset(map(index, stop_ids if np.iterable(stop_ids) else [stop_ids]))
+        except TypeError:
+            raise TypeError(f"stop_ids must be token ids, not {reprlib.repr(stop_ids)}") from None
+
+    def _submit(self, request: Request[Any]) -> Request[Any]:
+        request.phase = self._phase or request.phase
+        return request
+
+
+def _known(parts: Sequence[Prompt]) -> int:
+    """The length of a leading Context."""
+    return len(parts[0]) if parts and isinstance(parts[0], Context) else 0
+
+
+def _new_links(context: Context | None, known: int) -> Iterator[Context]:
+    while context is not None and context.start >= known:
+        yield context
+        context = context.parent
+
+
+def _edit_new_links(context: Context, known: int, edits: tuple[Edit, ...]) -> None:
+    for link in _new_links(context, known) if edits else ():
+        link.edits = edits
+
+
+def _nonempty(context: Context) -> Context:
+    if not len(context):
+        raise ValueError("the prompt is empty; give it at least one token or vector")
+    return context

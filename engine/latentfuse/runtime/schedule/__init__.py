@@ -1,0 +1,1 @@
+"""The kinds of request, and the scheduler that packs them into steps."""

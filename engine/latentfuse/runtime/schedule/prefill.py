@@ -1,0 +1,15 @@
+"""The request that computes a context."""
+
+from latentfuse.runtime.execute.step import Step
+from latentfuse.runtime.schedule.request import Request
+
+
+class Prefill(Request[None]):
+    """Its readings must be of rows that no other request computes: those of a context that is new."""
+
+    phase = "prefill"
+
+    def launched(self, step: Step | None) -> None:
+        super().launched(step)
+        if not self._unfilled:
+            self.finish(None)

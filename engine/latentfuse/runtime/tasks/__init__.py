@@ -1,0 +1,1 @@
+"""Running methods as coroutines over the scheduler, and timing them."""

@@ -85,6 +85,11 @@ def check_profiling(left, reference):
     assert {"score", "generate"} <= {it["name"] for it in json.loads(Path("timeline.json").read_text())["traceEvents"]}
 
 
+def check_taps(left, reference):
+    reference.model.layers[1].register_forward_hook(lambda module, inputs, output: output + left.direction.cpu())
+    assert left.output.token_ids == tiny.greedy(reference, tiny.tokenizer().encode("Today was"), 8)
+
+
 # What each page's examples must leave behind.
 RESULTS = {
     "README.md": check_readme,
@@ -93,6 +98,7 @@ RESULTS = {
     "writing-methods.md": check_writing_methods,
     "latentevolve.md": check_latentevolve,
     "profiling.md": check_profiling,
+    "taps.md": check_taps,
     "files.md": check_files,
 }
 

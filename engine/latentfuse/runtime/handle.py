@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import partial
 from operator import index
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -240,6 +239,10 @@ class Model:
 
         return stream
 
+    def tap_vectors(self, vectors: Tensor) -> Tensor:
+        """The engine's own checked copy."""
+        return self._reader.private(vectors, "a tap's vectors")
+
     def _prompt(self, parts: Sequence[Prompt], private: bool) -> Context:
         """Rows that are read or edited must be `private`, so they cannot be the shared preamble's."""
         return _nonempty(self._own(self._reader.context(parts), _known(parts)) if private else self.context(*parts))
@@ -250,8 +253,7 @@ class Model:
         return context
 
     def _place(self, taps: Taps, rows: OwnRows) -> tuple[tuple[Edit, ...], tuple[Site, ...]]:
-        keep = partial(self._reader.private, name="a tap's vectors")
-        return place_taps(taps, self.checkpoint.decoder.spec, rows, keep)
+        return place_taps(taps, self.checkpoint.decoder.spec, rows, self.tap_vectors)
 
     def _readings(self, sites: Sequence[Site], hidden_states: range | None) -> list[Reading]:
         """One for each site, and then one for the final hidden states at those positions."""

@@ -30,7 +30,9 @@ def require_switches(**switches: Any) -> None:
     """A layer's number, or a list of them, would otherwise pass for True."""
     for name, value in switches.items():
         if not isinstance(value, bool | np.bool_):
-            raise TypeError(f"{name} must be True or False, not {reprlib.repr(value)}")
+            raise TypeError(
+                f"{name} must be True or False, not {reprlib.repr(value)}; taps=Tap.read(layer) reads a layer"
+            )
 
 
 def as_prompts(prompts: Any) -> Iterable[Prompt]:

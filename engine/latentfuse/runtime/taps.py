@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from numbers import Integral
 from operator import index
@@ -32,6 +32,7 @@ class Tap:
     layer: int | Literal["final"]
     vectors: Tensor | None
     positions: Positions
+    copied: bool = False  # its vectors are the engine's own copy, which several requests can share
 
     @classmethod
     def read(cls, layer: int | Literal["final"], positions: Positions = None) -> Tap:
@@ -67,6 +68,14 @@ def as_taps(taps: Any) -> list[Tap]:
     return listed
 
 
+def copied_taps(taps: Taps, keep: Callable[[Tensor], Tensor]) -> list[Tap]:
+    """For many requests with the same taps: their vectors are then copied, checked and sent to a step only once."""
+    return [
+        tap if tap.vectors is None else replace(tap, vectors=keep(torch.atleast_2d(tap.vectors)), copied=True)
+        for tap in as_taps(taps)
+    ]
+
+
 def place_taps(
     taps: Taps, spec: Spec, rows: OwnRows, keep: Callable[[Tensor], Tensor]
 ) -> tuple[tuple[Edit, ...], tuple[Site, ...]]:
@@ -78,7 +87,7 @@ def place_taps(
             reads.append(Site(point, positions))
         else:
             vectors = _shaped(tap.vectors, len(positions), spec.hidden, rows.candidates)
-            edits.append(Edit(point, positions, keep(vectors), tap.action == "replace"))
+            edits.append(Edit(point, positions, vectors if tap.copied else keep(vectors), tap.action == "replace"))
     return tuple(edits), tuple(reads)
 
 

@@ -66,8 +66,8 @@ class Batch:
         `shared` is how many leading slots it has in common with the previous row, where the caller knows.
         """
         count, end = len(inputs), len(table)
-        for edit in edits:
-            self.taps.edit(edit, len(self), end - count, end)
+        if edits:
+            self.taps.edit(edits, len(self), end - count, end)
         if long:
             self.long_rows += range(len(self), len(self) + count)
         if shared is None:

@@ -1,5 +1,8 @@
 """The taps of one step: which rows are edited at which points of the residual stream, and which points are read."""
 
+from collections import defaultdict
+from collections.abc import Sequence
+
 import numpy as np
 from torch import Tensor
 
@@ -13,8 +16,8 @@ class StepTaps:
     def __init__(self) -> None:
         self.vectors: list[Tensor] = []  # [n, hidden] each; the codes count their rows from 1
         self._count = 0
-        self._firsts: dict[Tensor, int] = {}  # the code of a vector that serves many rows
-        self._codes: dict[int, dict[int, int]] = {}  # by point and row, as `Ops.tap` takes them
+        self._firsts: dict[int, int] = {}  # by id: the code of a vector that serves many rows
+        self._codes: defaultdict[int, dict[int, int]] = defaultdict(dict)  # by point and row, as `Ops.tap` takes them
         self._read: set[int] = set()
 
     def __len__(self) -> int:
@@ -24,21 +27,16 @@ class StepTaps:
     def read(self, point: int) -> None:
         self._read.add(point)
 
-    def edit(self, edit: Edit, row: int, first: int, end: int) -> None:
-        """Apply it to the positions from `first` up to `end`, which are the step's rows from `row` on."""
-        span = edit.within(first, end)
-        if not (positions := edit.positions[span]):
-            return
-        each = len(edit.vectors) > 1
-        if not each and edit.vectors not in self._firsts:
-            self._firsts[edit.vectors] = self._append(edit.vectors)
-        start = self._append(edit.vectors[span]) if each else self._firsts[edit.vectors]
-        codes = self._codes.setdefault(edit.point, {})
-        for number, position in enumerate(positions):
-            code, place = start + number * each, row + position - first
-            if not edit.replaces and (earlier := codes.get(place)):  # the kernel takes one vector for a row
-                code = self._append(self._vector(abs(earlier)) + self._vector(code)) * (1 if earlier > 0 else -1)
-            codes[place] = -code if edit.replaces else code
+    def edit(self, edits: Sequence[Edit], row: int, first: int, end: int) -> None:
+        """Apply them to the positions from `first` up to `end`, which are the step's rows from `row` on."""
+        for edit in edits:
+            if end - first == 1 and edit.broadcasts:  # decoding, where the host's time counts most
+                if first in edit.positions:
+                    self._set(edit, row, self._shared(edit.vectors))
+            elif positions := edit.positions[span := edit.within(first, end)]:
+                code = self._shared(edit.vectors) if edit.broadcasts else self._append(edit.vectors[span])
+                for number, position in enumerate(positions):
+                    self._set(edit, row + position - first, code if edit.broadcasts else code + number)
 
     def points(self, final: int) -> Points:
         """Those that need a kernel. The `final` point is always there to read."""
@@ -52,6 +50,18 @@ class StepTaps:
             if codes := self._codes.get(point):
                 line[list(codes)] = list(codes.values())
         return packed
+
+    def _set(self, edit: Edit, row: int, code: int) -> None:
+        codes = self._codes[edit.point]
+        if not edit.replaces and (earlier := codes.get(row)):  # the kernel takes one vector for a row
+            code = self._append(self._vector(abs(earlier)) + self._vector(code)) * (1 if earlier > 0 else -1)
+        codes[row] = -code if edit.replaces else code
+
+    def _shared(self, vector: Tensor) -> int:
+        if (code := self._firsts.get(id(vector))) is None:
+            self.vectors.append(vector)
+            code = self._firsts[id(vector)] = self._count = self._count + 1
+        return code
 
     def _append(self, vectors: Tensor) -> int:
         self.vectors.append(vectors)

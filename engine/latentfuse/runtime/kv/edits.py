@@ -8,6 +8,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -28,7 +29,13 @@ class Edit(Site):
     vectors: Tensor  # fp32: [1, hidden] for all positions, or [len(positions), hidden]
     replaces: bool  # otherwise it adds
 
+    @cached_property
+    def broadcasts(self) -> bool:
+        return len(self.vectors) == 1
+
     def before(self, end: int) -> Edit:
+        if not self.positions or self.positions[-1] < end:
+            return self
         return replace(self, positions=self.positions[self.within(0, end)])
 
 

@@ -18,6 +18,7 @@ from latentfuse.runtime.handle import Model
 from latentfuse.runtime.inputs import Prompt
 from latentfuse.runtime.kv.context import Context
 from latentfuse.runtime.speculate.drafter import Topic
+from latentfuse.runtime.taps import copied_taps
 
 Job = tuple[str, Callable[[Model], Awaitable[Any]]]  # its name in profiles, and its coroutine
 Outcomes = Iterator[tuple[int, Any]]  # each job's index and its result or exception, as it finishes
@@ -31,6 +32,7 @@ class Method(Protocol):
 def continuations(prompts: Iterable[Prompt], seed: int, decoding: dict[str, Any]) -> Iterator[Job]:
     # The first prompt would use an iterator up.
     decoding = {name: list(value) if isinstance(value, Iterator) else value for name, value in decoding.items()}
+    copied: dict[str, Any] = {}
     seen: Counter[int] = Counter()
     topics: WeakValueDictionary[int, Topic] = WeakValueDictionary()  # equal prompts draft from each other
 
@@ -39,9 +41,11 @@ def continuations(prompts: Iterable[Prompt], seed: int, decoding: dict[str, Any]
         identity = random_key(len(context), context.token_ids())
         if not decoding.get("taps"):  # whose positions count from the prompt's start, unless it was given as a Context
             prompt = context
+        elif not copied:
+            copied["taps"] = copied_taps(decoding["taps"], model.tap_vectors)
         seen[identity] += 1
         model.topic = topics.setdefault(identity, model.topic)
-        return await model.generate(prompt, **{"key": random_key(seed, identity, seen[identity]), **decoding})
+        return await model.generate(prompt, **{"key": random_key(seed, identity, seen[identity]), **decoding, **copied})
 
     return ((f"prompt {index}", partial(continuation, prompt)) for index, prompt in enumerate(prompts))
 

@@ -46,15 +46,16 @@ def test_ltpo_step(figures):
             "none": partial(engine.solve, [question], LTPO(steps=1)),
             "one": partial(engine.solve, [question], LTPO(steps=11)),
             "group": partial(engine.solve, [question], LTPOGroup(steps=5)),
-            "cached fp32": partial(plain_loops.Cached(transformers_model("float32"), head).score, rows),
         }
         for dtype in ("bfloat16", "float32"):
             contenders[dtype] = partial(plain_loops.ltpo, transformers_model(dtype), head, layout.start, layout.tail, 1)
+            cached = plain_loops.Cached(model := transformers_model(dtype), head)
+            contenders[f"cached {dtype}"] = partial(cached.score, rows.to(model.dtype))
         times = race(contenders, rounds=3)
         # Five group steps score 41 candidates with the start; "none" scores one.
         step, candidate = (times["one"] - times["none"]) / 10, (times["group"] - times["none"]) / 40
         found = {"prompt tokens": len(head), "step ms": 1e3 * step, "candidate of 8 ms": 1e3 * candidate}
-        for name in ("bfloat16", "float32", "cached fp32"):
+        for name in ("bfloat16", "float32", "cached bfloat16", "cached float32"):
             found |= {f"{name} loop / step": times[name] / step, f"{name} loop / candidate": times[name] / candidate}
         return found
 

@@ -1,6 +1,7 @@
 """What a tap costs: the same call with taps and without, taking turns."""
 
 from functools import partial
+from statistics import median
 
 import pytest
 import torch
@@ -29,8 +30,10 @@ def test_taps(figures, device, work):
             "read one layer": Tap.read(len(layers) // 2),
             "add at every layer": [Tap.add(layer, vector) for layer in layers],
         }
-        times = race({name: partial(call, taps=own) for name, own in taps.items()}, rounds=9)
-        plain = times.pop("none")
-        return {"ms": 1e3 * plain} | {f"{name}, %": 100 * (took / plain - 1) for name, took in times.items()}
+        # Short calls in many rounds, compared within each round, since a few percent is less than a machine drifts.
+        contenders = {name: partial(call, taps=own) for name, own in taps.items()}
+        rounds = [race(contenders, rounds=1, warm_up=not number) for number in range(25)]
+        extra = {f"{name}, %": 100 * median(it[name] / it["none"] - 1 for it in rounds) for name in list(taps)[1:]}
+        return {"ms": 1e3 * median(it["none"] for it in rounds), **extra}
 
     figures(measure)

@@ -52,7 +52,7 @@ class Report:
         if baseline and not first:
             methods = dict.fromkeys(tally.results["method"] for tally in self.tallies)
             raise InputError(f"--baseline is {baseline!r}, which these runs lack; {suggestion(baseline, methods)}")
-        # The first folder's also stands for a folder that has none, and for the later baselines themselves.
+        # A folder with no baseline is paired with the first folder's, and so are the later baselines.
         self.baselines = {tally: first if own in (None, tally) else own for tally, own in self.baselines.items()}
         self.summaries = {tally: tally.summary() for tally in self.tallies}
 

@@ -17,7 +17,7 @@ def wilson(share: float, count: int) -> tuple[float, float]:
 
 
 def paired(gains: Sequence[float]) -> tuple[float, float]:
-    """Bonett and Price's interval for the mean of each question's gain: Wald's, with one more fixed and broken."""
+    """For the mean gain: the Wald interval after adding one to each discordant count (Bonett and Price)."""
     padded = [*gains, 1.0, -1.0]
     centre = fmean(padded)
     half = Z * sqrt(fmean((gain - centre) ** 2 for gain in padded) / len(padded))

@@ -35,7 +35,7 @@ class Tally:
         self._reward_rises: defaultdict[int, float] = defaultdict(float)
         self._rewarded = 0
         self._ends: list[tuple[float, float]] = []  # each question's start and kept reward
-        self._undone: list[bool] = []  # of the questions whose rounds could be
+        self._undone: list[bool] = []  # for each question of a method that can undo its rounds
         # The paper's LTPO scores one random perturbation a step, and shrinks it as it goes. So its rewards rise
         # though the vectors stay where they are. A subclass has another name, and the same settings.
         self._noisy = self.results["method"] == "ltpo" or {"sigma", "decay"} <= self.results["method_settings"].keys()
@@ -109,7 +109,7 @@ class Tally:
         return [attempt for results in self.runs for attempt in (*results["earlier_attempts"], results)]
 
     def summary(self) -> dict[str, Any]:
-        """Tokens and seconds are means a question."""
+        """Token counts and seconds are averages per question."""
         count = len(self.seconds)
         summary: dict[str, Any] = {
             "finished": count,

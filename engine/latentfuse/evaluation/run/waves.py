@@ -1,4 +1,4 @@
-"""A run as a sequence of waves. An ordinary method has one; a learner's each read what the earlier ones taught."""
+"""A run as waves of questions. An ordinary method has one wave. A method that learns reads what earlier ones taught."""
 
 from __future__ import annotations
 

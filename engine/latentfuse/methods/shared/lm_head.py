@@ -17,7 +17,7 @@ DRAWN_ROWS = 512  # copies of a row of logits that are held at a time
 
 @contextmanager
 def reproducible(device: torch.device) -> Iterator[None]:
-    """One thread for torch's own CPU ops, which round differently with another count, and so of workers."""
+    """Runs torch's CPU ops on one thread. Their rounding depends on the count of threads, which workers change."""
     threads = torch.get_num_threads()
     if device.type != "cpu" or threads == 1:
         yield

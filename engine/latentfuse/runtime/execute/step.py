@@ -43,7 +43,7 @@ class Mark:
 
 @dataclass(frozen=True)
 class Picks:
-    """By output row."""
+    """What a step chose, and its likeliest alternatives, for each output row."""
 
     tokens: list[int]  # -1 where the logits are not finite
     top_ids: Tensor
@@ -57,7 +57,7 @@ class Step:
         self, ops: Ops, streams: dict[int, Tensor], logits: Tensor, rows: int, began: Mark, staging_seconds: float
     ) -> None:
         self.stream = streams.__getitem__  # [rows, hidden] at a point that was read
-        self.hidden = streams[max(streams)]  # at the final point, which always is
+        self.hidden = streams[max(streams)]  # the final hidden states, which every step has
         self.logits = logits  # [outputs, vocabulary]
         self.rows = rows
         self.began, self.staging_seconds = began, staging_seconds

@@ -74,7 +74,7 @@ class SlotAllocator:
         allocation.pins += 1
 
     def adopt(self, allocation: Allocation, slots: Ints) -> None:
-        """Hand computed slots that a request took over to a new context."""
+        """Give a new context the slots that a request has computed."""
         self._resident[allocation] = None
         allocation.slots, allocation.computed = slots, len(slots)
 

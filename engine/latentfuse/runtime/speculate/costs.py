@@ -7,11 +7,11 @@ STALE_STEPS = 200  # a measurement is dropped after this many
 
 
 class StepCosts:
-    """Seconds a step by its rows. Unmeasured sizes are guessed low, so that they get tried."""
+    """The seconds that a step takes, by its count of rows. Unmeasured sizes are guessed low, so that they get tried."""
 
     def __init__(self, bucket: Callable[[int], int]) -> None:
         self._bucket = bucket
-        self._measured: dict[int, tuple[float, int]] = {}  # seconds, and when
+        self._measured: dict[int, tuple[float, int]] = {}  # by size: the seconds, and the step that measured them
         self._sizes: list[int] = []
         self._seconds: list[float] = []
         self._clock = 0

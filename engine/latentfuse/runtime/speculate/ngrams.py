@@ -46,7 +46,7 @@ SOURCES = (
 
 
 class Index:
-    """Followers by n-gram. It holds two generations and drops the older when the newer is full."""
+    """Followers by n-gram. It keeps a new and an old table, and drops the old one when the new one is full."""
 
     def __init__(self, entries: int) -> None:
         self._limit = entries // 2
@@ -168,7 +168,7 @@ class Matcher:
             index.add(hash((number, history[masked][start:])), followers)
 
     def predict(self, history: History) -> tuple[Followers, float]:
-        """Votes for the next token, and the total that turns them into chances. One vote is for none of them."""
+        """Votes for the next token, and the total that turns them into chances. The total has one more, for any other token."""
         votes: Followers = {}
         total = 1.0
         for number, (index, masked, start, weight) in enumerate(self._sources):

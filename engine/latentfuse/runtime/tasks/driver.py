@@ -45,8 +45,8 @@ class _Task:
     index: int  # among the jobs, or among its parent's children
     modes: Modes  # as it left them at its last await
     parent: _Task | None = None
-    path: tuple[int, ...] = ()  # its way down from the job's own coroutine
-    places: int = 0  # how many of them it has given out
+    path: tuple[int, ...] = ()  # tells it from the job's other coroutines: one number for each level of `gather`
+    places: int = 0  # how many numbers it has given to `Place` awaits and to children
     request: Request[Any] | None = None
     children: list[_Task] = field(default_factory=list)
     results: dict[int, Any] = field(default_factory=dict)

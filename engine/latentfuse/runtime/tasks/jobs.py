@@ -39,7 +39,8 @@ def continuations(prompts: Iterable[Prompt], seed: int, decoding: dict[str, Any]
     async def continuation(prompt: Prompt, model: Model) -> Output:
         context = model.context(prompt)
         identity = random_key(len(context), context.token_ids())
-        if not decoding.get("taps"):  # whose positions count from the prompt's start, unless it was given as a Context
+        # Taps count their positions from the end of a Context, so a prompt with taps is passed on as it was given.
+        if not decoding.get("taps"):
             prompt = context
         elif not copied:
             copied["taps"] = copied_taps(decoding["taps"], model.tap_vectors)

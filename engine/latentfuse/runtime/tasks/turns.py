@@ -24,7 +24,7 @@ class Turns:
             yield
 
     def step(self) -> None:
-        """In the caller's turn. It serves every thread's requests."""
+        """Run one step, which serves every thread's requests. The caller must hold the turn."""
         if self._stepping:
             raise RuntimeError("an objective, `process` or `on_text` cannot call the engine that is running it")
         try:

@@ -5,6 +5,7 @@
 #include "key_block.h"
 #include "attention.h"
 #include "rows.h"
+#include "experts.h"
 #include "sampling.h"
 #include "backward.h"
 
@@ -15,10 +16,13 @@ void run(const Op& op, Worker& worker) {
         case Kind::qkv: return with_type(op.qkv.cache.kv, [&](auto* kv) { qkv(op.qkv, kv, worker); });
         case Kind::attention:
             return with_type(op.attention.cache.kv, [&](auto* kv) { attention(op.attention, kv, worker); });
-        case Kind::gated: return gated(op.gated, worker);
+        case Kind::gated: return gated(op.gated.product, op.gated.gelu, Rows(op.gated.product), worker);
         case Kind::add_norm: return add_norm(op.add_norm, worker);
-        case Kind::logits: return project(op.logits.product, op.logits.picks, worker);
+        case Kind::logits: return project(op.logits.product, Rows(op.logits.product, op.logits.picks), worker);
         case Kind::tap: return tap(op.tap, worker);
+        case Kind::route: return route(op.route, worker);
+        case Kind::routed: return routed(op.routed, worker);
+        case Kind::mix_norm: return mix_norm(op.mix_norm, worker);
         case Kind::back:
             return with_type(op.back.weight, [&](auto* weight) { back_project(op.back, weight, worker); });
         case Kind::top_k: return top_k(op.top_k, worker);

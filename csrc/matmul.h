@@ -167,27 +167,48 @@ INLINE void multiply_panel(const Packed<W>* x, Int rows, Int inputs, const W** w
     }
 }
 
+// A product's rows in blocks, each of which meets one matrix: the only one, or an expert's.
+struct Rows {
+    struct Block {
+        Int first, size, expert;
+    };
+    std::vector<Block> blocks;
+    Int largest = 0, repeat = 1;
+    const int32_t *picks = nullptr, *order = nullptr;
+
+    Rows(const Product& p, const int32_t* picks = nullptr) : picks(picks) { add(0, p.rows, 0); }
+    Rows(const Routes& routes, Int repeat) : repeat(repeat), picks(routes.order), order(routes.order) {
+        for (Int e = 0; e < routes.count; ++e) add(routes.starts[e], routes.starts[e + 1] - routes.starts[e], e);
+    }
+    void add(Int first, Int count, Int expert) {
+        const Groups parts(count, BLOCK_ROWS);
+        for (Int part = 0; part < parts.groups; ++part) {
+            blocks.push_back({first + parts.first(part), parts.size(part), expert});
+            largest = std::max(largest, parts.size(part));
+        }
+    }
+    Int source(Int row) const { return picks ? picks[row] / repeat : row; }  // in x
+    Int target(Int row) const { return order ? order[row] : row; }           // in out
+};
+
 // A product's tasks: a block of rows by a panel, which takes `width` weight rows from each of STRIPS equal parts of
 // the weight. A thread so reads that many long streams, and one stream alone gets only 70% of the bandwidth.
 struct Panels {
-    Groups blocks;
     Int row_bytes, length, width, count;  // a strip is `length` weight rows
 
-    Panels(const Product& p, Int matrices, Int threads)
-        : blocks(p.rows, BLOCK_ROWS),
-          row_bytes(p.inputs * (p.weight.dtype == Dtype::fp32 ? 4 : 2)),
+    Panels(const Product& p, Int rows, Int matrices, Int threads)
+        : row_bytes(p.inputs * (p.weight.dtype == Dtype::fp32 ? 4 : 2)),
           length(ceil_div(p.outputs * matrices, STRIPS)) {
         // Few rows want tasks short enough to even out the threads; many rows want their inputs read seldom.
-        const Int unit = p.rows <= 2 ? 1 : 3, share = ceil_div(length, threads);
-        const Int fitting = p.rows <= TILE_ROWS ? 24576 / row_bytes : PANEL;
+        const Int unit = rows <= 2 ? 1 : 3, share = ceil_div(length, threads);
+        const Int fitting = rows <= TILE_ROWS ? 24576 / row_bytes : PANEL;
         const Int most = std::clamp<Int>(fitting / unit * unit, unit, PANEL / STRIPS);
         width = round_up(ceil_div(share, ceil_div(share, most)), unit);
         count = ceil_div(length, width);
     }
-    Int tasks() const { return blocks.groups * count; }
     Int column(Int task) const { return task % count * width; }
-    Fetcher fetcher(const Product& p, Int task) const {
-        return {uintptr_t(p.weight.data) + column(task) * row_bytes, length * row_bytes, 0};
+    Fetcher fetcher(const void* weight, Int task) const {
+        return {uintptr_t(weight) + column(task) * row_bytes, length * row_bytes, 0};
     }
 };
 
@@ -195,56 +216,58 @@ struct Panels {
 INLINE Fetcher upcoming_weights(const Worker& worker, Fetcher otherwise) {
     if (!worker.upcoming || !worker.upcoming->logits.product.rows) return otherwise;
     const Product& p = worker.upcoming->logits.product;
-    const Panels panels(p, worker.upcoming->kind == Kind::gated ? 2 : 1, worker.count);
-    return panels.fetcher(p, worker.share(panels.tasks(), worker.id));
+    const Panels panels(p, p.rows, worker.upcoming->kind == Kind::gated ? 2 : 1, worker.count);
+    return panels.fetcher(p.weight.data, worker.share(ceil_div(p.rows, BLOCK_ROWS) * panels.count, worker.id));
 }
 
-// Multiplies x, or its rows `picks`, by each of the weight's `matrices`. `combine(values, count)` may change a row's
+// Multiplies the `rows` of x by each of the weight's `matrices`. `combine(values, count)` may change a row's
 // `count` values of the first matrix before they are stored; those of the second follow them.
 template <class W, class Combine>
-void multiply(const Product& p, const W* weight, const int32_t* picks, Int matrices, Worker& worker, Combine combine) {
-    if (!p.rows) return;
-    const Panels panels(p, matrices, worker.count);
+void multiply(const Product& p, const W* weight, const Rows& rows, Int matrices, Worker& worker, Combine combine) {
+    if (rows.blocks.empty()) return;
+    const Panels panels(p, rows.largest, matrices, worker.count);
+    const Int blocks = rows.blocks.size(), tasks = blocks * panels.count;
     const Int padded = round_up(p.inputs, STEP), strips = STRIPS / matrices;
     const bool alone = p.rows <= TILE_ROWS;  // packing one tile again is cheaper than waiting for it
     float* values = Worker::scratch((BLOCK_ROWS + 1) * PANEL + (alone ? p.rows * padded : 0));
     auto* packed = static_cast<Packed<W>*>(alone ? values + (BLOCK_ROWS + 1) * PANEL : p.packed);
 
     auto pack_tile = [&](Int block, Int tile) {
-        const Groups tiles = tiles_of(panels.blocks.size(block));
+        const Groups tiles = tiles_of(rows.blocks[block].size);
         if (tile >= tiles.groups) return;
-        const Int first = panels.blocks.first(block) + tiles.first(tile), rows = tiles.size(tile);
-        for (Int m = 0; m < rows; ++m) {
-            const float* x = p.x + (picks ? picks[first + m] : first + m) * p.inputs;
-            pack_row<W>(x, p.inputs, rows, packed + first * padded + m * STEP);
-        }
+        const Int first = rows.blocks[block].first + tiles.first(tile), size = tiles.size(tile);
+        for (Int m = 0; m < size; ++m)
+            pack_row<W>(p.x + rows.source(first + m) * p.inputs, p.inputs, size, packed + first * padded + m * STEP);
     };
     if (alone) {
-        pack_tile(0, 0);
+        for (Int block = 0; block < blocks; ++block) pack_tile(block, 0);
     } else {
-        const Int tiles = tiles_of(ceil_div(p.rows, panels.blocks.groups)).groups;
-        for (Int task; (task = worker.claim(panels.blocks.groups * tiles)) >= 0;) pack_tile(task / tiles, task % tiles);
+        const Int tiles = tiles_of(rows.largest).groups;
+        for (Int task; (task = worker.claim(blocks * tiles)) >= 0;) pack_tile(task / tiles, task % tiles);
         worker.barrier();
     }
 
-    const Int own_last = worker.share(panels.tasks(), worker.id + 1) - 1;
-    for (Int task; (task = worker.claim(panels.tasks())) >= 0;) {
-        const Int first = panels.blocks.first(task / panels.count), rows = panels.blocks.size(task / panels.count);
+    auto matrix = [&](Int task) {
+        return weight + rows.blocks[task / panels.count % blocks].expert * matrices * p.outputs * p.inputs;
+    };
+    const Int own_last = worker.share(tasks, worker.id + 1) - 1;
+    for (Int task; (task = worker.claim(tasks)) >= 0;) {
+        const Int first = rows.blocks[task / panels.count].first, size = rows.blocks[task / panels.count].size;
         const Int start = panels.column(task), width = std::min(panels.width, panels.length - start);
-        const W* weights[PANEL];
+        const W *own = matrix(task), *weights[PANEL];
         for (Int strip = 0; strip < STRIPS; ++strip)
             for (Int i = 0; i < width; ++i) {
                 const Int column = std::min(strip % strips * panels.length + start + i, p.outputs - 1);
-                weights[strip * width + i] = weight + (strip / strips * p.outputs + column) * p.inputs;
+                weights[strip * width + i] = own + (strip / strips * p.outputs + column) * p.inputs;
             }
-        Fetcher fetcher = panels.fetcher(p, task + 1);
+        Fetcher fetcher = panels.fetcher(matrix(task + 1), task + 1);
         if (task == own_last) fetcher = upcoming_weights(worker, fetcher);
-        multiply_panel(packed + first * padded, rows, p.inputs, weights, STRIPS * width, values, fetcher);
-        for (Int row = 0; row < rows; ++row) {
+        multiply_panel(packed + first * padded, size, p.inputs, weights, STRIPS * width, values, fetcher);
+        for (Int row = 0; row < size; ++row) {
             combine(values + row * PANEL, strips * width);
             for (Int strip = 0; strip < strips; ++strip) {
                 const Int column = strip * panels.length + start, count = std::min(width, p.outputs - column);
-                float* out = p.out + (first + row) * p.outputs + column;
+                float* out = p.out + rows.target(first + row) * p.outputs + column;
                 const float* from = values + row * PANEL + strip * width;
                 if (count == PANEL / STRIPS) std::memcpy(out, from, PANEL / STRIPS * sizeof(float));  // inlined
                 else if (count > 0) std::memcpy(out, from, count * sizeof(float));
@@ -253,25 +276,25 @@ void multiply(const Product& p, const W* weight, const int32_t* picks, Int matri
     }
 }
 
-void project(const Product& p, const int32_t* picks, Worker& worker) {
+void project(const Product& p, const Rows& rows, Worker& worker) {
     auto scale = [scale = float(p.scale)](float* values, Int count) {
         if (scale != 1)
             for (Int i = 0; i < count; ++i) values[i] *= scale;
     };
-    with_type(p.weight, [&](auto* weight) { multiply(p, weight, picks, 1, worker, scale); });
+    with_type(p.weight, [&](auto* weight) { multiply(p, weight, rows, 1, worker, scale); });
 }
 
-void gated(const Gated& op, Worker& worker) {
+void gated(const Product& p, bool gelu, const Rows& rows, Worker& worker) {
     auto activate = [&](float* values, Int count) {
         Floats results[ceil_div(PANEL / 2, LANES)];
         for (Int i = 0; i < count; i += LANES) {
             // Both activations are gate * sigmoid(z).
             const Floats gate = load(values + i), up = load(values + count + i);
-            const Floats z = op.gelu ? gate * fused(gate * gate, splat(0.0713548163f), splat(1.59576912f)) : gate;
+            const Floats z = gelu ? gate * fused(gate * gate, splat(0.0713548163f), splat(1.59576912f)) : gate;
             const Floats decay = exponential(choose(z < 0.f, z, -z));
             results[i / LANES] = gate * choose(z < 0.f, decay, splat(1)) / (decay + 1.f) * up;
         }
         std::memcpy(values, results, PANEL / 2 * sizeof(float));
     };
-    with_type(op.product.weight, [&](auto* weight) { multiply(op.product, weight, nullptr, 2, worker, activate); });
+    with_type(p.weight, [&](auto* weight) { multiply(p, weight, rows, 2, worker, activate); });
 }

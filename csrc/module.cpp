@@ -61,7 +61,8 @@ std::string fault(const Op& check) {
 }
 
 bool reads_matrix(const Op& op) {
-    return op.kind == Kind::qkv || op.kind == Kind::gated || op.kind == Kind::add_norm || op.kind == Kind::logits;
+    return op.kind == Kind::qkv || op.kind == Kind::gated || op.kind == Kind::add_norm || op.kind == Kind::logits ||
+           op.kind == Kind::route;
 }
 
 void execute(Kernels* kernels, const Op* first, const Op* last, int threads) {

@@ -95,6 +95,35 @@ struct Tap {
     float *x, *copy;
 };
 
+// See Routes in arguments.py.
+struct Routes {
+    int32_t *experts, *order, *starts;
+    float* shares;
+    Int count, chosen;  // the layer's experts, and each row's
+};
+
+struct Route {
+    Product product;  // the router's logits
+    Routes routes;
+    const int32_t* positions;  // may be null
+    Int normalise;
+    float* chances;
+};
+
+struct Routed {
+    Product product;  // its rows are pairs, and its weight holds a matrix for each expert
+    Routes routes;
+    Int repeat, gated, gelu;  // `repeat` pairs read each row of x
+};
+
+struct MixNorm {
+    const float* x;
+    Routes routes;
+    Norm before_add, norm;
+    Int rows, hidden;
+    float *residual, *out;
+};
+
 #include "backward_program.h"
 
 struct TopK {
@@ -136,7 +165,8 @@ struct Spans {
 };
 
 enum class Kind : Int {
-    embed, norm, qkv, attention, gated, add_norm, logits, tap, back, top_k, sample, noise, backward, bounds, spans
+    embed, norm, qkv, attention, gated, add_norm, logits, tap, route, routed, mix_norm, back, top_k, sample, noise,
+    backward, bounds, spans
 };
 
 struct Op {
@@ -150,6 +180,9 @@ struct Op {
         AddNorm add_norm;
         Logits logits;
         Tap tap;
+        Route route;
+        Routed routed;
+        MixNorm mix_norm;
         Product back;  // x @ weight[inputs, outputs], with no scratch
         TopK top_k;
         Sample sample;

@@ -33,16 +33,19 @@ void embed(const Embed& op, const W* table, Worker& worker) {
     }
 }
 
+// Adds a branch's `delta` to a row of the residual stream, and puts that row's norm in its place.
+INLINE void join(float* delta, Int hidden, const Norm& before_add, float* residual, const Norm& norm) {
+    if (before_add.weight.data) rms_norm(delta, hidden, before_add, delta);
+    for (Int i = 0; i < hidden; ++i) residual[i] += delta[i];
+    rms_norm(residual, hidden, norm, delta);
+}
+
 void add_norm(const AddNorm& op, Worker& worker) {
-    project(op.product, nullptr, worker);
+    project(op.product, Rows(op.product), worker);
     worker.barrier();
     const Int hidden = op.product.outputs;
-    for (Int row; (row = worker.claim(op.product.rows)) >= 0;) {
-        float *delta = op.product.out + row * hidden, *residual = op.residual + row * hidden;
-        if (op.before_add.weight.data) rms_norm(delta, hidden, op.before_add, delta);
-        for (Int i = 0; i < hidden; ++i) residual[i] += delta[i];
-        rms_norm(residual, hidden, op.norm, delta);
-    }
+    for (Int row; (row = worker.claim(op.product.rows)) >= 0;)
+        join(op.product.out + row * hidden, hidden, op.before_add, op.residual + row * hidden, op.norm);
 }
 
 void tap(const Tap& op, Worker& worker) {
@@ -69,7 +72,7 @@ INLINE void rotate(const Qkv& op, float* head, const Norm& norm, const float* ro
 
 template <class W>
 void qkv(const Qkv& op, W* kv, Worker& worker) {
-    project(op.product, nullptr, worker);
+    project(op.product, Rows(op.product), worker);
     worker.barrier();
     const Cache& cache = op.cache;
     const Int head_dim = cache.head_dim, outputs = op.product.outputs;

@@ -18,6 +18,15 @@ FAMILIES = {
     "mistral": {"sliding_window": 7},
     "qwen2": {"num_attention_heads": 6, "hidden_size": 96, "sliding_window": 4, "use_sliding_window": False},
     "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
+    "qwen3_moe": {
+        "mlp_only_layers": [0],
+        "num_experts": 6,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 40,
+        "norm_topk_prob": True,
+        "use_sliding_window": True,
+        "sliding_window": 8,
+    },
     "gemma3_text": {
         "head_dim": 32,
         "sliding_window": 6,

@@ -45,6 +45,30 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class Router:
+    """Gives each row the experts with the largest logits; of equals, the lowest first."""
+
+    weight: Matrix  # [E, H], for E experts
+    chosen: int  # experts a row
+    normalise: bool  # the softmax is over the chosen experts alone, so that their shares add up to 1
+
+
+@dataclass(frozen=True)
+class Routes:
+    """What `Ops.route` chose. A pair is a row with one of its experts, and is numbered `row * chosen + place`."""
+
+    experts: Tensor  # [T, chosen] int32, best first; -1 in a row of padding
+    order: Tensor  # [T * chosen] int32: expert e has the pairs `order[starts[e] : starts[e + 1]]`
+    starts: Tensor  # [E + 1] int32
+    shares: Tensor  # [T, chosen] fp32: the weight of each pair's result
+    chances: Tensor  # [T, E] fp32: the softmax, from which the shares are taken
+
+    @property
+    def count(self) -> int:
+        return len(self.starts) - 1
+
+
+@dataclass(frozen=True)
 class Plan:
     """How a backend divides a step's attention, worked out on the host. Only the GPU's is not empty."""
 

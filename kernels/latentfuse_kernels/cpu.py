@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from latentfuse_kernels._native import instruction_sets
-from latentfuse_kernels.arguments import Activation, Attention, Draws, Layout, Norm
+from latentfuse_kernels.arguments import Activation, Attention, Draws, Layout, Norm, Router, Routes
 from latentfuse_kernels.cpu_program import HUGE_PAGE, Fields, Pool, Program, pages
 from latentfuse_kernels.matrix import Matrix
 from latentfuse_kernels.reference import Ops, Result
@@ -56,6 +56,23 @@ def _cache(program: Program, layer: Attention, cache: Tensor) -> tuple[Fields, i
     return (*kv, heads, kv_heads, slots, head_dim), slots
 
 
+def _routes(program: Program, routes: Routes) -> Fields:
+    """A Routes' fields. Its indices are `route`'s own, and are not checked again."""
+    rows, chosen = routes.experts.shape
+    return (
+        program.address("experts", routes.experts, [rows, chosen], torch.int32),
+        program.address("order", routes.order, [rows * chosen], torch.int32),
+        program.address("starts", routes.starts, [routes.count + 1], torch.int32),
+        *(program.address("shares", routes.shares, [rows, chosen]), routes.count, chosen),
+    )
+
+
+def _is_gelu(activation: Activation) -> bool:
+    if activation not in ("silu", "gelu_tanh"):
+        raise ValueError(f"activation is {activation!r}, but must be 'silu' or 'gelu_tanh'")
+    return activation == "gelu_tanh"
+
+
 class _Capture(threading.local):
     program: Program | None = None
 
@@ -84,7 +101,7 @@ class CpuOps(Ops):
         if size < HUGE_PAGE // 2:
             return super().allocate(shape, dtype, device)
         # A KV pool fills from the start of each head's plane, where huge pages would commit 2 MB a head at once.
-        return torch.from_numpy(pages(size, huge=len(shape) <= 2)).view(dtype).view(tuple(shape))
+        return torch.from_numpy(pages(size, huge=len(shape) <= 3)).view(dtype).view(tuple(shape))
 
     def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
         if self._capture.program:
@@ -164,12 +181,10 @@ class CpuOps(Ops):
         return out
 
     def gated(self, x: Tensor, weight: Matrix, activation: Activation) -> Tensor:
-        if activation not in ("silu", "gelu_tanh"):
-            raise ValueError(f"activation is {activation!r}, but must be 'silu' or 'gelu_tanh'")
         program = self._program()
         out = program.result(len(x), len(weight) // 2)
         product, _packed = _product(program, x, weight, out, matrices=2)
-        program.add("gated", *product, activation == "gelu_tanh")
+        program.add("gated", *product, _is_gelu(activation))
         return out
 
     def add_norm(
@@ -180,6 +195,41 @@ class CpuOps(Ops):
         product, _packed = _product(program, x, weight, out)
         norms = *_norm(program, "before_add", before_add, hidden), *_norm(program, "norm", norm, hidden)
         program.add("add_norm", *product, *norms, program.address("residual", residual, out.shape))
+        return out, residual
+
+    def route(self, x: Tensor, router: Router, positions: Tensor | None = None) -> Routes:
+        program, rows, count, chosen = self._program(), len(x), len(router.weight), router.chosen
+        if not 0 < chosen <= count:
+            raise ValueError(f"{chosen=} must be from 1 to the router's {count} experts")
+        ints = (program.result(*size, dtype=torch.int32) for size in ([rows, chosen], [rows * chosen], [count + 1]))
+        routes = Routes(next(ints), next(ints), next(ints), program.result(rows, chosen), program.result(rows, count))
+        logits = program.result(rows, count)
+        product, _packed = _product(program, x, router.weight, logits)
+        padding = 0 if positions is None else program.indices("positions", positions, rows)
+        program.add("route", *product, *_routes(program, routes), padding, router.normalise, routes.chances.data_ptr())
+        return routes
+
+    def routed(self, x: Tensor, weight: Matrix, routes: Routes, activation: Activation | None = None) -> Tensor:
+        program, pairs, matrices = self._program(), len(routes.order), routes.count * (2 if activation else 1)
+        if len(x) not in (len(routes.experts), pairs):
+            raise ValueError(f"x has {len(x)} rows, but the routes are for {len(routes.experts)}, or {pairs} pairs")
+        out = program.result(pairs, len(weight) // matrices)
+        product, _packed = _product(program, x, weight, out, matrices)
+        gating = (True, _is_gelu(activation)) if activation else (False, False)
+        program.add("routed", *product, *_routes(program, routes), pairs // max(len(x), 1), *gating)
+        return out
+
+    def mix_norm(
+        self, x: Tensor, routes: Routes, before_add: Norm | None, residual: Tensor, norm: Norm
+    ) -> tuple[Tensor, Tensor]:
+        program, rows, hidden = self._program(), len(routes.experts), _matrix("x", x)[1]
+        out = program.result(rows, hidden)
+        program.add(
+            "mix_norm",
+            *(program.activations("x", x, [len(routes.order), hidden]), *_routes(program, routes)),
+            *(*_norm(program, "before_add", before_add, hidden), *_norm(program, "norm", norm, hidden)),
+            *(rows, hidden, program.address("residual", residual, out.shape), out.data_ptr()),
+        )
         return out, residual
 
     def logits(self, x: Tensor, rows: Tensor, weight: Matrix) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import pairwise
 from typing import TypeVar
 
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from latentfuse_kernels import philox
-from latentfuse_kernels.arguments import Activation, Attention, Draws, Ints, Layout, Norm, Plan
+from latentfuse_kernels.arguments import Activation, Attention, Draws, Ints, Layout, Norm, Plan, Router, Routes
 from latentfuse_kernels.matrix import Matrix
 
 Result = TypeVar("Result")
@@ -26,6 +27,16 @@ def product(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias` in fp32."""
     result = F.linear(x.to(weight.data.dtype), weight.data, bias).float()
     return result if weight.scale == 1 else result * weight.scale
+
+
+def activated(gate_up: Tensor, activation: Activation) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
+
+
+def joined(delta: Tensor, before_add: Norm | None, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    residual = residual + (rms_norm(delta, before_add) if before_add else delta)
+    return rms_norm(residual, norm).to(norm.weight.dtype), residual
 
 
 def rotated_qkv(x: Tensor, layer: Attention, lines: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -124,16 +135,45 @@ class Ops:
 
     def gated(self, x: Tensor, weight: Matrix, activation: Activation) -> Tensor:
         """`activation(gate) * up`, where `weight` holds the gate's rows and then the up projection's."""
-        gate, up = product(x, weight).chunk(2, dim=-1)
-        return ((F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up).to(x.dtype)
+        return activated(product(x, weight), activation).to(x.dtype)
 
     def add_norm(
         self, x: Tensor, weight: Matrix, before_add: Norm | None, residual: Tensor, norm: Norm
     ) -> tuple[Tensor, Tensor]:
         """Add the projection of `x` to the residual: (its norm, the new residual). May overwrite `residual`."""
-        delta = product(x, weight)
-        residual = residual + (rms_norm(delta, before_add) if before_add else delta)
-        return rms_norm(residual, norm).to(norm.weight.dtype), residual
+        return joined(product(x, weight), before_add, residual, norm)
+
+    def route(self, x: Tensor, router: Router, positions: Tensor | None = None) -> Routes:
+        """A row at position -1 is padding, and gets no experts. One that holds NaN gets any, with NaN for shares."""
+        logits = product(x, router.weight)
+        experts = logits.argsort(dim=1, descending=True, stable=True)[:, : router.chosen]
+        if router.normalise:
+            logits = torch.full_like(logits, -torch.inf).scatter(1, experts, logits.gather(1, experts))
+        chances = logits.softmax(1)
+        shares = chances.gather(1, experts)
+        experts = experts if positions is None else experts.masked_fill(positions[:, None] < 0, -1)
+        ordered, order = (experts.flatten() % (len(router.weight) + 1)).sort(stable=True)  # padding comes last
+        starts = torch.searchsorted(ordered, torch.arange(len(router.weight) + 1, device=x.device))
+        return Routes(experts.int(), order.int(), starts.int(), shares, chances)
+
+    def routed(self, x: Tensor, weight: Matrix, routes: Routes, activation: Activation | None = None) -> Tensor:
+        """Each pair's product with its expert's part of `weight`: in fp32 or, with an `activation`, as `gated` gives.
+
+        `x` has a row for each row, or for each pair. Only the chosen experts are read; padding's pairs are unspecified.
+        """
+        matrices, repeat = weight.data.chunk(routes.count), len(routes.order) // len(x)
+        out = x.new_zeros(len(routes.order), len(matrices[0]), dtype=torch.float32)
+        for matrix, (start, end) in zip(matrices, pairwise(routes.starts.tolist()), strict=True):
+            if len(pairs := routes.order[start:end].long()):
+                out[pairs] = product(x[pairs // repeat], Matrix(matrix))
+        return activated(out, activation).to(x.dtype) if activation else out
+
+    def mix_norm(
+        self, x: Tensor, routes: Routes, before_add: Norm | None, residual: Tensor, norm: Norm
+    ) -> tuple[Tensor, Tensor]:
+        """As `add_norm`, but a row gains its pairs of `x` [T * chosen, H] by their shares. Padding gains nothing."""
+        terms = x.unflatten(0, routes.shares.shape) * routes.shares[..., None]
+        return joined(terms.where(routes.experts[..., None] >= 0, 0.0).sum(1), before_add, residual, norm)
 
     def tap(
         self, stream: Tensor, codes: Tensor, vectors: Tensor, read: bool, norm: Norm | None, x: Tensor

@@ -19,50 +19,52 @@ import numpy as np
 import torch
 import triton
 from no_gpu import CARDS, SHAPES, gpu_ops, launches_to
+from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from latentfuse_kernels.arguments import Attention, Draws, Layout, Norm
+from latentfuse.model.blocks import build_weights
+from latentfuse.model.decoder import Decoder
+from latentfuse.model.spec import read_spec
+from latentfuse_kernels.arguments import Draws, Layout
 from latentfuse_kernels.gpu import BUCKETS
 from latentfuse_kernels.gpu.checksum import checksums
-from latentfuse_kernels.matrix import Matrix
 
 TENSOR_MEMORY_COLUMNS = 512  # on sm_100, whose tensor cores keep their sums there
 
 
-def launch_everything(ops, shape, rows, dtype):
-    def empty(*size, dtype=dtype):
+def meta_decoder(shape, dtype):
+    """Six layers, which hold every kind that a family has, with no memory behind their weights."""
+
+    def take(shapes):
+        return torch.cat([torch.empty(size, dtype=dtype, device="meta") for size in shapes.values()])
+
+    spec = read_spec(AutoConfig.for_model(**shape | {"num_hidden_layers": 6}), torch.device("meta"))
+    return Decoder(spec, build_weights(spec, take, tied=True))
+
+
+def launch_everything(ops, decoder, rows):
+    def empty(*size, dtype=decoder.weights.dtype):
         return torch.empty(size, dtype=dtype, device="meta")
 
-    def matrix(*size):
-        return Matrix(empty(*size))
-
-    hidden, inner, dim, kind = shape["hidden_size"], shape["intermediate_size"], shape["head_dim"], shape["model_type"]
-    heads, kv_heads, gemma = shape["num_attention_heads"], shape["num_key_value_heads"], kind == "gemma3_text"
-    width, ints, reals = (heads + 2 * kv_heads) * dim, empty(rows, dtype=torch.int32), empty(rows, dtype=torch.float32)
-    norm, head_norm = Norm(empty(hidden), 1e-6), Norm(empty(dim), 1e-6) if gemma or kind == "qwen3" else None
-    weights = matrix(width, hidden), empty(width) if kind == "qwen2" else None, head_norm, head_norm
-    cache, positions = empty(2, kv_heads, 1000, dim), np.arange(rows, dtype=np.int32)
-    table = matrix(shape["vocab_size"], hidden)
-
-    residual = ops.embed(ints, table, reals)
-    x = ops.norm(residual, norm)
-    for window in {None, shape.get("sliding_window")}:
-        layer = Attention(*weights, empty(4096, dim, dtype=torch.float32), heads, kv_heads, dim, 0.1, window, dtype)
+    def attend(index, layer, x):
         plan = ops.plan(positions, 0 * positions, positions, layer, captured=rows <= BUCKETS[-1])
         layout = Layout(*[ints] * 5, plan, empty(len(plan.words), dtype=torch.int32))
-        mixed = ops.attention(ops.qkv(x, layer, cache, layout), layer, cache, layout)
-    ops.add_norm(mixed, matrix(hidden, heads * dim), norm if gemma else None, residual, norm)
-    gated = ops.gated(x, matrix(2 * inner, hidden), "gelu_tanh" if gemma else "silu")
-    ops.add_norm(gated, matrix(hidden, inner), norm if gemma else None, residual, norm)
+        return ops.attention(ops.qkv(x, layer, cache, layout), layer, cache, layout)
+
+    spec, weights, norm = decoder.spec, decoder.weights, decoder.weights.layers[0].attention_norm
+    ints, reals = empty(rows, dtype=torch.int32), empty(rows, dtype=torch.float32)
+    cache, positions = empty(2, spec.kv_heads, 1000, spec.head_dim), np.arange(rows, dtype=np.int32)
+    residual = ops.embed(ints, weights.embedding, reals, spec.input_scale)
+    x = decoder.forward(residual, ops, attend)
     ops.tap(residual, ints, reals, True, norm, x)
     ops.tap(x, ints, reals, False, None, x)
-    logits = ops.logits(x, ints[: BUCKETS[-1]], table)
+    logits = ops.logits(x, ints[: BUCKETS[-1]], weights.head)
     ops.top_k(logits, 10)
     ops.sample(logits, Draws(empty(rows, dtype=torch.int64), ints, reals, ints, reals))
     ops.update(ops.perturb(residual, 1.0, 2**40, 0, 8)[0], reals, 2**40, 0)
-    checksums([torch.empty(size, dtype=dtype) for size in (hidden, 3)])  # not meta tensors, as it reads the sums back
+    checksums([torch.empty(size, dtype=weights.dtype) for size in (spec.hidden, 3)])  # not meta, as it reads the sums
 
 
 def needs(built):
@@ -103,8 +105,9 @@ def compile_steps(capability, dtype, models, kernels):
             name, _, rows = model.partition(":")
             name, *changes = name.split("+")
             shape = SHAPES[name] | {key: int(value) for key, value in (change.split("=") for change in changes)}
+            decoder = meta_decoder(shape, getattr(torch, dtype))
             for count in map(int, rows.split(",")) if rows else (*BUCKETS, 2048):
-                launch_everything(ops, shape, count, getattr(torch, dtype))
+                launch_everything(ops, decoder, count)
     return all(fitting.values())
 
 

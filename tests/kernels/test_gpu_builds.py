@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 gpu = pytest.importorskip("latentfuse_kernels.gpu")
 # One shape for each head size, query group and kind of layer, and one count of rows for each tile.
-MODELS = ["Qwen3-8B:1,32,64,80,128,256,2048", "Qwen2.5-7B-Instruct:16", "gemma-3-12b-it:16"]
+MODELS = ["Qwen3-8B:1,32,64,80,128,256,2048", "Qwen2.5-7B-Instruct:16", "gemma-3-12b-it:16", "Qwen3-30B-A3B:1"]
 # What takes the most shared memory: heads of 256, alone and in a group of 32, and the tiles for 128 rows and more.
 LARGEST = ["gemma-3-12b-it:600", "gemma-3-12b-it+num_attention_heads=32+num_key_value_heads=1:1"]
 
@@ -46,10 +46,12 @@ def test_kernels_fit_shared_memory_without_spills(capability):
 @pytest.mark.parametrize(
     ("cards", "dtype", "kernels", "models"),
     [
-        ([86, 120], "bfloat16", "attend", LARGEST),
+        ([86, 120], "bfloat16", "attend", [*LARGEST, "Phi-3-mini-4k:1"]),
         ([89], "float16", "attend_run|matmul", LARGEST[:1]),
         ([89], "float32", "attend", LARGEST[1:]),
         ([100], "bfloat16", "attend|matmul", LARGEST[:1]),
+        ([86, 100], "bfloat16", "routed", ["Qwen3-30B-A3B:2048"]),
+        ([120], "bfloat16", "rope|add_norm|embed", ["Olmo-3-7B:1", "Phi-4-mini:1", "granite-3.3-8b:1", "SmolLM3-3B:1"]),
     ],
 )
 def test_the_largest_kernels_fit_the_other_cards(cards, dtype, kernels, models):
@@ -103,7 +105,8 @@ class OnlyViewsAndAllocations(TorchDispatchMode):
 
 
 @pytest.mark.skipif(tiny.DEVICE == "cuda", reason="the other tests run real graphs")
-def test_a_graphed_step_reads_only_static_buffers_and_never_syncs(monkeypatch):
+@pytest.mark.parametrize("changes", [{}, {"family": "qwen3_moe", "mlp_only_layers": []}], ids=["dense", "experts"])
+def test_a_graphed_step_reads_only_static_buffers_and_never_syncs(monkeypatch, changes):
     """As a CUDA graph does, record a step's launches with their arguments, and replay only those."""
     from triton.runtime.interpreter import GridExecutor
 
@@ -118,7 +121,8 @@ def test_a_graphed_step_reads_only_static_buffers_and_never_syncs(monkeypatch):
     ops, captured = gpu.GpuOps(torch.device("cpu"), target=gpu.Target(80, 1, 1 << 17)), []
     monkeypatch.setattr(ops, "capture", capture)
     monkeypatch.setattr("latentfuse.model.checkpoint.ops_for", lambda *_: ops)
-    model, prompts = tiny.model(num_hidden_layers=1), [tiny.ids(2), tiny.vectors(2, 64), tiny.ids(1, seed=1)]
+    model = tiny.model(num_hidden_layers=1, **changes)
+    prompts = [tiny.ids(2), tiny.vectors(2, 64), tiny.ids(1, seed=1)]
     engine = tiny.engine(model, speculate=False)
     engine.scheduler.read_late = True
     assert [out.token_ids for out in engine.generate(prompts, 4)] == [tiny.greedy(model, it, 4) for it in prompts]

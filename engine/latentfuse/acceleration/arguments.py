@@ -33,6 +33,7 @@ class Call:
         )
         require_no_cache(given)
         require_plain_outputs(attentions, hidden_states)
+        require_no_router_logits(given, decoder.config)
         ids, embeddings = given.pop("input_ids", None), given.pop("inputs_embeds", None)
         inputs = one_batch(ids, embeddings, decoder.embed_tokens.weight)
         given.pop("labels", None)
@@ -70,6 +71,11 @@ def require_plain_outputs(attentions: Any, hidden_states: Any) -> None:
         raise Unsupported("attention outputs were asked for")
     if hidden_states is not None and not isinstance(hidden_states, int):
         raise Unsupported("hidden states of chosen layers were asked for")
+
+
+def require_no_router_logits(arguments: dict[str, Any], config: Any) -> None:
+    if arguments.pop("output_router_logits", getattr(config, "output_router_logits", False)):
+        raise Unsupported("router logits were asked for")
 
 
 def one_batch(ids: Any, embeddings: Any, table: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from latentfuse.acceleration.arguments import (
     left_padding,
     one_batch,
     present,
+    require_no_router_logits,
     require_plain_outputs,
 )
 from latentfuse.acceleration.session import Session
@@ -55,6 +56,7 @@ class Generation:
         require_plain_outputs(config.output_attentions, config.output_hidden_states)
         handled = (*CACHE_NAMES, "use_cache", "logits_to_keep", "output_attentions", "output_hidden_states")
         given = {name: value for name, value in present(arguments).items() if name not in handled}
+        require_no_router_logits(given, config)
         self._embeddings = given.pop("inputs_embeds", None)
         if input_ids.device != table.device:
             raise Unsupported("input_ids are not on the model's device")

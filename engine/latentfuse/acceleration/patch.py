@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 
 from latentfuse.acceleration import support
 from latentfuse.acceleration.arguments import Call, require_plain_loop
@@ -250,7 +250,7 @@ def _falling_back() -> Iterator[None]:
 
 def _output_type(model: Any) -> type:
     if model.config.model_type != "gemma3":
-        return BaseModelOutputWithPast
+        return MoeModelOutputWithPast if model.config.model_type == "qwen3_moe" else BaseModelOutputWithPast
     from transformers.models.gemma3.modeling_gemma3 import Gemma3ModelOutputWithPast
 
     return Gemma3ModelOutputWithPast

@@ -6,9 +6,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from latentfuse.model.experts import Experts
+from latentfuse.model.families import Routing
 from latentfuse.model.mlp import Mlp
 from latentfuse.model.spec import LayerSpec, Spec
-from latentfuse_kernels.arguments import Attention, Norm
+from latentfuse_kernels.arguments import Attention, Norm, Router
 from latentfuse_kernels.matrix import Matrix
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
@@ -31,7 +33,7 @@ class Layer:
     output: Matrix
     attention_output_norm: Norm | None
     mlp_norm: Norm
-    mlp: Mlp
+    mlp: Mlp | Experts
     mlp_output_norm: Norm | None
 
 
@@ -75,7 +77,18 @@ def build_weights(spec: Spec, take: Take, tied: bool) -> Weights:
             size = whole if family.norms_whole_projection else spec.head_dim
             return norm(f"{prefix}self_attn.{name}", size) if family.qk_norms else None
 
-        queries, keys, inner = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim, spec.intermediate
+        def mlp(inner: int) -> Mlp:
+            gate_up, down = joined(family.gate_up, (inner, inner), hidden), joined(("mlp.down_proj",), (hidden,), inner)
+            return Mlp(Matrix(gate_up), Matrix(down), spec.activation)
+
+        def experts(routing: Routing) -> Experts:
+            count, inner = routing.experts, routing.intermediate
+            router = Router(Matrix(joined(("mlp.gate",), (count,), hidden)), routing.chosen, routing.normalise)
+            gate_up = take({f"{prefix}mlp.experts.gate_up_proj": (count, 2 * inner, hidden)})
+            down = take({f"{prefix}mlp.experts.down_proj": (count, hidden, inner)})
+            return Experts(router, Matrix(gate_up.flatten(0, 1)), Matrix(down.flatten(0, 1)), spec.activation)
+
+        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         attention = Attention(
             weight=Matrix(joined(family.qkv, (queries, keys, keys), hidden)),
             bias=joined(family.qkv, (queries, keys, keys), kind="bias") if family.qkv_bias else None,
@@ -95,11 +108,7 @@ def build_weights(spec: Spec, take: Take, tied: bool) -> Weights:
             output=Matrix(joined(("self_attn.o_proj",), (hidden,), queries)),
             attention_output_norm=output_norm(family.attention_output_norm),
             mlp_norm=input_norm(family.mlp_norm),
-            mlp=Mlp(
-                Matrix(joined(family.gate_up, (inner, inner), hidden)),
-                Matrix(joined(("mlp.down_proj",), (hidden,), inner)),
-                spec.activation,
-            ),
+            mlp=experts(layer_spec.routing) if layer_spec.routing else mlp(spec.intermediate),
             mlp_output_norm=output_norm(family.mlp_output_norm),
         )
 

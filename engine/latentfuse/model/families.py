@@ -16,6 +16,22 @@ def head_dim(config: Any) -> int:
 
 
 @dataclass(frozen=True)
+class Routing:
+    """The experts of a layer, in `mlp.experts`, and how `mlp.gate` chooses among them."""
+
+    experts: int
+    intermediate: int  # of each
+    chosen: int
+    normalise: bool
+
+
+def _qwen3_routing(config: Any, layer: int) -> Routing | None:
+    if layer in config.mlp_only_layers or config.num_experts <= 0 or (layer + 1) % config.decoder_sparse_step:
+        return None
+    return Routing(config.num_experts, config.moe_intermediate_size, config.num_experts_per_tok, config.norm_topk_prob)
+
+
+@dataclass(frozen=True)
 class Family:
     """Names are those of a layer's modules in transformers. A norm that a family lacks is None."""
 
@@ -27,6 +43,7 @@ class Family:
     attention_output_norm: str | None = None  # on the branch, before it joins the residual stream
     mlp_norm: str | None = "post_attention_layernorm"
     gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+    routing: Callable[[Any, int], Routing | None] = lambda config, layer: None  # None for a layer with a plain MLP
     mlp_output_norm: str | None = None
     norm_offset: float = 0.0  # a norm scales by this plus its weight
 
@@ -70,6 +87,7 @@ FAMILIES = {
     "mistral": _MISTRAL,
     "qwen2": Family(qkv_bias=True),
     "qwen3": Family(qk_norms=True),
+    "qwen3_moe": Family(qk_norms=True, window_in_every_layer=True, routing=_qwen3_routing),
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
     "smollm3": Family(rotates=lambda config, layer: bool(config.no_rope_layers[layer])),

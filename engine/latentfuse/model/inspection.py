@@ -71,8 +71,8 @@ class Inspection:
             module = modules[expected.parent]._modules.get(expected.key) if modules else decoder
             _compare(module, expected, exact_kind=bool(modules))
             own = module.__dict__.get("config", config)
-            if own is not config and own._attn_implementation != config._attn_implementation:
-                raise Altered(f"{expected.name} has an attention implementation of its own")
+            if own is not config and _implementations(own) != _implementations(config):
+                raise Altered(f"{expected.name} has an attention implementation of its own, or one for experts")
             modules.append(module)
         for name, value in self._layout.items():
             if getattr(config, name, None) != value:
@@ -84,11 +84,11 @@ class Inspection:
 
     def code(self, decoder: Any, *others: nn.Module) -> Code:
         """The functions that the decoder and `others` run, or Altered."""
-        attention, kinds = decoder.config._attn_implementation or "eager", tuple(map(type, (decoder, *others)))
-        code = self._code.get((attention, *kinds))
+        chosen, kinds = _implementations(decoder.config), tuple(map(type, (decoder, *others)))
+        code = self._code.get((chosen, kinds))
         if code is None or not code.unchanged():
             every_kind = dict.fromkeys([*kinds, *(it.kind for it in self.expected if it.kind is not nn.ModuleList)])
-            code = self._code[attention, *kinds] = Code(every_kind, attention)
+            code = self._code[chosen, kinds] = Code(every_kind, *chosen)
         return code
 
     def _describe(self, stock: Any, module: nn.Module, parent: int, key: str, name: str) -> None:
@@ -136,6 +136,12 @@ def require_plain_call(name: str, module: nn.Module) -> None:
             raise Altered(f"a module has hooks: {name} has a {kind}")
     if "forward" in state and not _is_equivalent(state["forward"], module):
         raise Altered(f"{name}'s forward was replaced")
+    if "_apply_gate" in state:
+        raise Altered(f"{name}._apply_gate was replaced")
+
+
+def _implementations(config: Any) -> tuple[str, str]:
+    return config._attn_implementation or "eager", config._experts_implementation or "eager"
 
 
 def _is_equivalent(forward: Any, module: Any) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from transformers import cache_utils
+from transformers.integrations import moe
 from transformers.utils.generic import GeneralInterface
 
 LIBRARIES = ("torch", "transformers", "kernels")  # transformers wraps some of its functions with the third
@@ -20,6 +21,7 @@ FOLLOWED = (
     "transformers.models.",
     "transformers.activations",
     "transformers.masking_utils",
+    "transformers.integrations.moe",
     "transformers.integrations.sdpa_attention",
     "torch.nn.functional",
     "torch.nn.modules.activation",
@@ -56,13 +58,15 @@ def require_stock(owner: Any, name: str) -> list[Any]:
 class Code:
     """Every name that calls of these classes look up on their way, and what it meant when this was made."""
 
-    def __init__(self, classes: Iterable[type], attention: str) -> None:
+    def __init__(self, classes: Iterable[type], attention: str, experts: str) -> None:
         self._attention = attention
         self._found: dict[tuple[Any, str], Any] = {}
         self._read: set[FunctionType] = set()
         for kind in classes:
-            for method in ("forward", "__call__", "_call_impl"):
+            for method in ("forward", "__call__", "_call_impl", "_apply_gate"):
                 self._follow(kind, method)
+            if hasattr(kind, "_apply_gate"):  # experts, whose `forward` finds this table through a closure
+                self._follow(_Registry(moe, "ALL_EXPERTS_FUNCTIONS"), experts)
             for base in kind.__mro__:  # for `super().forward`, and for helpers such as `self._norm`
                 if "forward" in vars(base) and base is not torch.nn.Module:
                     self._follow(base, "forward")
@@ -118,7 +122,7 @@ class Code:
 
 
 class _Registry:
-    """The entries of a table of attention or mask functions, as attributes."""
+    """The entries of a table of attention, mask or experts functions, as attributes."""
 
     def __init__(self, module: ModuleType, name: str) -> None:
         vars(self).update(__name__=name, _module=module)
@@ -135,7 +139,7 @@ class _Registry:
 
 
 def _absent() -> None:
-    """What a registry holds for eager attention, until someone gives it an entry."""
+    """What a registry holds for the eager implementation, until someone gives it an entry."""
 
 
 def _home(function: FunctionType) -> str:

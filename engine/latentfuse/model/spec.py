@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from latentfuse.model.families import FAMILIES, Family, head_dim
+from latentfuse.model.families import FAMILIES, Family, Routing, head_dim
 from latentfuse_kernels.arguments import Activation
 
 # Not "dynamic", whose frequencies change with every token, and so would leave no cached key valid.
@@ -27,6 +27,7 @@ class LayerSpec:
     window: int | None
     rotation: Tensor  # as in `Attention.rotation`; layers of one kind share it
     rope: tuple[str, ...] | None  # which of the model's ropes that is: its layer type or, if it has one rope, ()
+    routing: Routing | None
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,10 @@ def read_spec(full_config: Any, device: torch.device) -> Spec:
     def layer(index: int, kind: str) -> LayerSpec:
         rope = None if not family.rotates(config, index) else (kind,) if by_kind else ()
         window = config.sliding_window if kind == "sliding_attention" else None
-        return LayerSpec(window, unrotated if rope is None else rotations[rope], rope)
+        routing = family.routing(config, index)
+        if routing and not 0 < routing.chosen <= routing.experts:
+            raise ValueError(f"num_experts_per_tok={routing.chosen} must be from 1 to the {routing.experts} experts")
+        return LayerSpec(window, unrotated if rope is None else rotations[rope], rope, routing)
 
     return Spec(
         family=family,

@@ -13,8 +13,8 @@ import torch
 import triton
 from torch import Tensor
 
-from latentfuse_kernels.arguments import Activation, Attention, Ints, Layout, Norm, Plan
-from latentfuse_kernels.gpu import attention, embed, matmul, noise, rope, sample, tap, tiling, top_k
+from latentfuse_kernels.arguments import Activation, Attention, Ints, Layout, Norm, Plan, Router, Routes
+from latentfuse_kernels.gpu import attention, embed, experts, matmul, noise, rope, sample, tap, tiling, top_k
 from latentfuse_kernels.gpu.flash import flash_attention
 from latentfuse_kernels.gpu.long_run import attend_run
 from latentfuse_kernels.gpu.norm import add_norm
@@ -124,6 +124,17 @@ class GpuOps(Ops):
         self, x: Tensor, weight: Matrix, before_add: Norm | None, residual: Tensor, norm: Norm
     ) -> tuple[Tensor, Tensor]:
         return add_norm(self._project(x, weight), before_add, residual, norm, self.target), residual
+
+    def route(self, x: Tensor, router: Router, positions: Tensor | None = None) -> Routes:
+        return experts.route(self._project(x, router.weight), router, positions, self.target)
+
+    def routed(self, x: Tensor, weight: Matrix, routes: Routes, activation: Activation | None = None) -> Tensor:
+        return experts.routed(x, weight.data, routes, activation, self.target)
+
+    def mix_norm(
+        self, x: Tensor, routes: Routes, before_add: Norm | None, residual: Tensor, norm: Norm
+    ) -> tuple[Tensor, Tensor]:
+        return add_norm(experts.mix(x, routes, self.target)[None], before_add, residual, norm, self.target), residual
 
     def logits(self, x: Tensor, rows: Tensor, weight: Matrix) -> Tensor:
         vocabulary = len(weight)

@@ -18,6 +18,17 @@ MAX_SEGMENTS = tl.constexpr(8)
 PREFETCH_BYTES = 8 << 20
 
 
+@triton.jit
+def activated(tile: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """`activation(gate) * up`, where the two alternate in the tile's columns. With no activation, the tile."""
+    if ACTIVATION is not None:
+        gate, up = tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
+        # GELU's (1 + tanh(u)) / 2 is sigmoid(2u).
+        inner = gate if ACTIVATION == "silu" else 1.5957691216057308 * gate * tl.fma(0.044715 * gate, gate, 1.0)
+        tile = gate * tl.sigmoid(inner) * up
+    return tile
+
+
 @triton.jit(do_not_specialize=["M", "prefetched"], do_not_specialize_on_alignment=["rows_ptr"])
 def _matmul(
     x_ptr: tl.tensor,
@@ -87,12 +98,7 @@ def _matmul(
         total = part if OWN_SEGMENTS == 1 else total + part
     start_next(PDL)
 
-    result = tl.trans(total if scale is None else total * scale)
-    if ACTIVATION is not None:
-        gate, up = tl.split(tl.reshape(result, (BLOCK_M, BLOCK_N // 2, 2)))
-        # GELU's (1 + tanh(u)) / 2 is sigmoid(2u).
-        inner = gate if ACTIVATION == "silu" else 1.5957691216057308 * gate * tl.fma(0.044715 * gate, gate, 1.0)
-        result = gate * tl.sigmoid(inner) * up
+    result = activated(tl.trans(total if scale is None else total * scale), ACTIVATION)
     WIDTH: tl.constexpr = N if ACTIVATION is None else N // 2
     columns = tile_n * result.shape[1] + tl.arange(0, result.shape[1])
     out_ptrs = out_ptr + (split * M + m)[:, None].to(tl.int64) * WIDTH + columns[None, :]

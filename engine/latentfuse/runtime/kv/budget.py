@@ -54,7 +54,9 @@ def pool_size(checkpoint: Checkpoint, kv_tokens: int | None, gpu_memory_utilizat
         return kv_tokens
     budget, way_out = free / 2, "set kv_tokens"  # a host's pages are committed only as slots are first used
     if device.type == "cuda":
-        widest = 2 * spec.intermediate
+        # With experts, a row has an activation and a result for each of those that it chose.
+        routings = [layer.routing for layer in spec.layers]
+        widest = max(it.chosen * (it.intermediate + spec.hidden) if it else 2 * spec.intermediate for it in routings)
         # A step's logits (static, sampled from and copied), its activations and its attention scratch.
         workspace = 3 * MAX_OUTPUTS * spec.vocabulary * 4 + checkpoint.ops.step_rows * widest * 8
         workspace += 4 * checkpoint.ops.graph_partials * spec.heads * spec.head_dim * 4

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from latentfuse.model.blocks import HEAD
 from latentfuse.model.checkpoint import load_transformers
+from latentfuse.model.pretrained import Pretrained
 from latentfuse.question import Question
 from latentfuse.runtime.engine import Engine
 from latentfuse.runtime.execute.step import Mark
@@ -32,7 +34,8 @@ def compare(model: str, dtype: str = "auto", device: str = "auto", **options: An
 
     Where its own results are not finite, as Gemma 3's are not in float16, the limit is a fixed one.
     """
-    engine = Engine(model, dtype, device, **{**options, "kv_tokens": 1024})
+    files = Pretrained(model)
+    engine = Engine(files, dtype, device, **{**options, "kv_tokens": 1024})
     has_text = engine.chat.tokenizer is not None
     prompt = engine.chat.ask(QUESTION) if has_text else list(range(3, 67))
     engine.generate([prompt], 2)
@@ -47,17 +50,30 @@ def compare(model: str, dtype: str = "auto", device: str = "auto", **options: An
     place, precision = engine.device, engine.dtype
     del engine, context  # the weights are held once at a time
 
-    reference = load_transformers(model, precision).to(place)
+    reference = _reference(files, precision, precision).to(place)
     theirs = _results(reference, inputs, len(prompt), candidate)
     their_time = f"{_seconds(reference, inputs[: len(prompt)]):.2f} s" if theirs[-1].isfinite().all() else "overflows"
     del reference
-    reference = _widen_layer_by_layer(load_transformers(model, "auto"), place)  # with the weights as they are stored
+    reference = _widen_layer_by_layer(_reference(files, "auto", precision), place)  # with the weights as stored
     exact = _results(reference, inputs.float(), len(prompt), candidate.float())
 
     names = "prefill: hidden states", "decoding: hidden states", "scoring: logits"
     findings = list(_errors(names, ours, theirs, exact, precision))
     findings.append(_greedy(output.token_ids, theirs[-1], exact[-1], precision))
     return [*findings, Finding(f"prefill and {NEW_TOKENS} tokens", f"{seconds:.2f} s, transformers {their_time}", True)]
+
+
+def _reference(files: Pretrained, dtype: torch.dtype | str, merged_dtype: torch.dtype) -> Any:
+    """transformers' model. With an adapter it gets the engine's merged weights, so that peft is not needed."""
+    base = files.files.base
+    model = load_transformers(base.name, dtype, revision=base.revision)
+    if base is not files.files:
+        model.resize_token_embeddings(files.config.get_text_config().vocab_size, mean_resizing=False)
+        head = model.get_output_embeddings()
+        head.weight = torch.nn.Parameter(head.weight.data)  # an adapter can untie it
+        for name, parameter in [*model.get_decoder().named_parameters(), (HEAD, head.weight)]:
+            parameter.data = files.read({name: parameter.shape}, torch.empty(parameter.shape, dtype=merged_dtype))
+    return model
 
 
 def _seconds(model: Any, prompt: Tensor) -> float:

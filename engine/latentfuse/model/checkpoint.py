@@ -3,6 +3,7 @@
 import os
 import platform
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,9 +13,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from latentfuse.model.decoder import Decoder
 from latentfuse.model.guard import Guard
+from latentfuse.model.live_lora import LiveAdapters, View, has_adapters
+from latentfuse.model.pretrained import Pretrained
 from latentfuse.model.sharing import require_plain_modules, take_weights, text_parameters
 from latentfuse.model.spec import read_spec, require_unquantised
-from latentfuse.text.chat import Chat, has_tokenizer, load_tokenizer, require_folder_or_hub_id
+from latentfuse.repository import Repository
+from latentfuse.text.chat import Chat
+from latentfuse.text.tokenizer import has_tokenizer, load_tokenizer
 from latentfuse_kernels import Ops, ops_for
 
 DTYPES = {
@@ -73,12 +78,16 @@ def hardware(device: torch.device) -> str:
     return f"{torch.cpu.get_capabilities().get('cpu_name') or platform.machine()}, {torch.get_num_threads()} threads"
 
 
-def load_transformers(name: str, dtype: torch.dtype | str, auto: Any = AutoModelForCausalLM) -> Any:
+def load_transformers(
+    name: str, dtype: torch.dtype | str, auto: Any = AutoModelForCausalLM, revision: str | None = None
+) -> Any:
     """With no code but transformers' own: a config can name an attention, or a quantiser, that comes from the hub."""
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     require_unquantised(config)
     inert = {"trust_remote_code": False, "weights_only": True, "use_kernels": False, "attn_implementation": None}
-    model, report = auto.from_pretrained(name, config=config, dtype=dtype, output_loading_info=True, **inert)
+    model, report = auto.from_pretrained(
+        name, revision=revision, config=config, dtype=dtype, output_loading_info=True, **inert
+    )
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise ValueError(f"checkpoint {name} lacks {len(missing)} weights, such as {missing[0]}")
     return model
@@ -89,38 +98,62 @@ def load_checkpoint(
 ) -> Checkpoint:
     if isinstance(source, Checkpoint):
         return source
-    live = not isinstance(source, str | os.PathLike)
+    live = not isinstance(source, str | os.PathLike | Pretrained)
     if live and not (isinstance(source, torch.nn.Module) and hasattr(source, "config")):
         raise TypeError(f"model must be a hub id, a folder or a transformers model, not {type(source).__name__}")
-    name = source.name_or_path if live else os.path.expanduser(source)
-    if not live:
-        require_folder_or_hub_id(name)
     place = choose_device(source.device if live and device == "auto" else device)
     ops = ops_for(place, batch_invariant)  # refuses a device before any weights are read
     chosen = None if dtype == "auto" else _dtype(dtype)
-    config = source.config if live else AutoConfig.from_pretrained(name, trust_remote_code=False)
-    spec = read_spec(config, place)  # refuses before any weights are read
-    model = source if live else load_transformers(name, "auto")
-    chosen = chosen or _dtype(model.dtype)
-    require_plain_modules(model)
-    guard = Guard(model) if live else None
-
-    # A caller's model is never cast or moved: another dtype or device gets a copy.
-    share = not live or all((it.dtype, it.device) == (chosen, place) for it in text_parameters(model))
-    decoder = Decoder(spec, take_weights(model, spec, ops, chosen, place, share))
-    if guard and share:
-        guard.note_shared_weights(model)
-
     if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = load_tokenizer(os.path.expanduser(tokenizer))
-    elif tokenizer is None and has_tokenizer(name):
-        tokenizer = load_tokenizer(name)
+        tokenizer = load_tokenizer(Repository(tokenizer))
+    if live:
+        return _from_live_model(source, tokenizer, ops, chosen, place)
+
+    model = source if isinstance(source, Pretrained) else Pretrained(source)
+    spec = read_spec(model.config, place)  # refuses before any weights are read
+    # The tokenizer comes first, so that the memory that its parsing needs is free again for the weights.
+    chat = Chat(model.tokenizer if tokenizer is None and has_tokenizer(model.files) else tokenizer, spec.context_length)
+    stop_ids = _stop_ids(model.config, model.generation_eos, chat)
+    decoder = Decoder(spec, model.load(spec, ops, chosen or _dtype(model.dtype), place))
+    return Checkpoint(model.files.name, decoder, ops, chat, stop_ids)
+
+
+def _from_live_model(
+    model: Any, tokenizer: Any, ops: Ops, dtype: torch.dtype | None, place: torch.device
+) -> Checkpoint:
+    spec, name = read_spec(model.config, place), model.name_or_path
+    adapters = LiveAdapters(model) if has_adapters(model) else None
+    with adapters.view() if adapters else nullcontext(View(model)) as view:
+        dtype = dtype or _dtype(view.model.dtype)
+        require_plain_modules(view.model)
+        guard = Guard(view.model)
+        # A caller's model is never cast or moved: another dtype or device gets a copy.
+        share = all((it.dtype, it.device) == (dtype, place) for it in text_parameters(view.model))
+        decoder = Decoder(spec, take_weights(view.model, spec, ops, dtype, place, share, view.updates))
+        if adapters:
+            adapters.watch(view, guard)
+        elif share:
+            guard.note_shared_weights(model)
+
+    if tokenizer is None and (files := _files_of(name)) and has_tokenizer(files):
+        tokenizer = load_tokenizer(files)
     chat = Chat(tokenizer, spec.context_length)
-    stop_ids: set[int] = set()
-    for holder in (config, config.get_text_config(), model.generation_config, chat.tokenizer):
-        ids = getattr(holder, "eos_token_id", None)
-        stop_ids.update([ids] if isinstance(ids, int) else ids or ())
-    return Checkpoint(name or type(model).__name__, decoder, ops, chat, frozenset(stop_ids), guard or _unguarded)
+    stop_ids = _stop_ids(model.config, getattr(model.generation_config, "eos_token_id", None), chat)
+    return Checkpoint(name or type(model).__name__, decoder, ops, chat, stop_ids, adapters or guard)
+
+
+def _files_of(name: str) -> Repository | None:
+    """A live model may have no name, or that of a folder that is gone."""
+    try:
+        return Repository(name)
+    except ValueError:
+        return None
+
+
+def _stop_ids(config: Any, generation_eos: Any, chat: Chat) -> frozenset[int]:
+    holders = config, config.get_text_config(), chat.tokenizer
+    found = generation_eos, *(getattr(holder, "eos_token_id", None) for holder in holders)
+    return frozenset(token for ids in found for token in ([ids] if isinstance(ids, int) else ids or ()))
 
 
 def choose_device(device: torch.device | str) -> torch.device:

@@ -1,20 +1,31 @@
 """The decoder's weights, taken from a transformers model so that both can use one copy."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from latentfuse.model.blocks import EMBEDDING, HEAD, Weights, build_weights
+from latentfuse.model.lora import Merged, Update
 from latentfuse.model.spec import Spec
+from latentfuse.model.stored import fill
 from latentfuse_kernels import Ops
 
 
-def take_weights(model: Any, spec: Spec, ops: Ops, dtype: torch.dtype, device: torch.device, share: bool) -> Weights:
+def take_weights(
+    model: Any,
+    spec: Spec,
+    ops: Ops,
+    dtype: torch.dtype,
+    device: torch.device,
+    share: bool,
+    updates: Mapping[str, Sequence[Update]] = {},
+) -> Weights:
     """Lay the model's weights out for the kernels, a matrix at a time.
 
     With `share`, its parameters come to lie in the result's rows and their old memory is freed. Otherwise it is
-    left as it was.
+    left as it was. A matrix with LoRA `updates` is always a copy, as are those that are joined with it.
     """
 
     named = dict(model.get_decoder().named_parameters(remove_duplicate=False))
@@ -26,20 +37,27 @@ def take_weights(model: Any, spec: Spec, ops: Ops, dtype: torch.dtype, device: t
             if parameter.shape != shape:
                 raise ValueError(f"{name} has the shape {list(parameter.shape)}, but the config gives {list(shape)}")
         sizes = [len(parameter) for parameter in parameters]
+        plain = updates.keys().isdisjoint(shapes)
         known = getattr(parameters[0].untyped_storage(), "joined", None)  # by an earlier engine
-        if known is not None and (known.dtype, known.device, len(known)) == (dtype, device, sum(sizes)):
+        if plain and known is not None and (known.dtype, known.device, len(known)) == (dtype, device, sum(sizes)):
             pairs = zip(parameters, known.split(sizes), strict=True)
             if all(placement(parameter) == placement(part) for parameter, part in pairs):
                 return known
         whole = ops.allocate((sum(sizes), *parameters[0].shape[1:]), dtype, device)
-        for parameter, part in zip(parameters, whole.split(sizes), strict=True):
-            part.copy_(parameter.detach())
-            if share:  # through an alias, as a parameter that was made in inference mode can only take such data
+        for name, parameter, part in zip(shapes, parameters, whole.split(sizes), strict=True):
+            if name in updates:
+                fill(part, Merged(parameter, updates[name]))
+            else:
+                part.copy_(parameter.detach())
+            if (
+                share and plain
+            ):  # through an alias, as a parameter that was made in inference mode can only take such data
                 with torch.inference_mode(parameter.is_inference()):
                     parameter.data = _with_own_storage(part, whole)
         return whole
 
-    return build_weights(spec, join, tied=named[HEAD] is named[EMBEDDING])
+    tied = named[HEAD] is named[EMBEDDING] and updates.keys().isdisjoint((HEAD, EMBEDDING))
+    return build_weights(spec, join, tied)
 
 
 def text_parameters(model: Any) -> list[nn.Parameter]:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import re
-import threading
 from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
@@ -13,12 +11,11 @@ from typing import Any
 from uuid import uuid4
 
 from jinja2 import TemplateError
-from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
-from transformers.models.auto.tokenization_auto import get_tokenizer_config, tokenizer_class_from_name
-from transformers.utils import cached_file
 
 from latentfuse.question import Question
 from latentfuse.replies import THOUGHT_MARKERS
+from latentfuse.repository import require_folder_or_hub_id as require_folder_or_hub_id
+from latentfuse.text.tokenizer import TOKENIZING, loses_spaces
 
 Message = dict[str, str]  # "role" and "content"
 
@@ -26,8 +23,6 @@ Message = dict[str, str]  # "role" and "content"
 _TAG = uuid4().hex
 _BOUNDARY = re.compile("end|start|begin|eo[mst]|bos")
 _ESCAPED = re.compile(f"{_TAG}:([0-9a-f]+);")
-# Whether markers stay text is a switch on the tokenizer, which each call sets and which engines may share.
-_TOKENIZING = threading.RLock()
 CHARACTERS_A_POSITION, LEAST_CHARACTERS = 16, 1 << 20  # prose has about 4 characters a token
 TODAY = datetime(2026, 1, 1)  # for templates that print the date, so that a prompt is the same on every day
 # transformers gives templates its own clock and no way to pass another, so this macro goes in front and hides it.
@@ -48,10 +43,6 @@ class Chat:
         self._colons: dict[int, bool] = {}
         self._openings: dict[bool, str] = {}
 
-    @classmethod
-    def load(cls, model: str) -> Chat:
-        return cls(load_tokenizer(model))
-
     @property
     def _tokenizer(self) -> Any:
         if self.tokenizer is None:
@@ -69,7 +60,7 @@ class Chat:
             return ""
         if hidden := self._hidden_tokens:
             ids = [token for token in map(int, ids) if token not in hidden]
-        with _TOKENIZING:
+        with TOKENIZING:
             return self.tokenizer.decode(ids, skip_special_tokens=not hidden, clean_up_tokenization_spaces=False)
 
     def has_colon(self, token: int) -> bool:
@@ -185,7 +176,7 @@ class Chat:
 
     def _encode(self, text: str, add_special_tokens: bool = False, **options: bool) -> list[int]:
         text.encode()  # names a lone surrogate and its place, as the tokenizer's own error does not
-        with _TOKENIZING:
+        with TOKENIZING:
             return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False, **options)
 
     def _encode_escaped(self, text: str) -> list[int]:
@@ -218,37 +209,3 @@ class Chat:
                 raise
             system, user, *rest = messages  # the template has no system role
             return self._render([{**user, "content": f"{system['content']}\n\n{user['content']}"}, *rest], thinking)
-
-
-def require_folder_or_hub_id(model: str) -> None:
-    """The hub's own error for a mistyped path speaks only of repository names."""
-    if not os.path.isdir(model) and (os.path.isfile(model) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model)):
-        raise ValueError(f"model {model!r} is not a folder, nor a hub id such as HuggingFaceTB/SmolLM2-360M-Instruct")
-
-
-def load_tokenizer(model: str) -> Any:
-    require_folder_or_hub_id(model)
-    # AutoTokenizer loads any class that the checkpoint names, and no longer tells it to refuse the checkpoint's code.
-    name = get_tokenizer_config(model).get("tokenizer_class")
-    name = name or PreTrainedConfig.get_config_dict(model)[0].get("tokenizer_class")
-    named = name and tokenizer_class_from_name(name)
-    if named and not (isinstance(named, type) and issubclass(named, PreTrainedTokenizerBase)):
-        raise ValueError(f"checkpoint {model} has {name!r} as its tokenizer_class, which is not a tokenizer")
-    # Where mistral-common is installed, Mistral's checkpoints would get a tokenizer with no chat template.
-    tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False, mistral_format=False)
-    # Before 5.22, transformers builds the class that the config names, even where tokenizer.json is of another kind.
-    return PreTrainedTokenizerFast.from_pretrained(model) if loses_spaces(tokenizer) else tokenizer
-
-
-def loses_spaces(tokenizer: Any) -> bool:
-    with _TOKENIZING:
-        text = tokenizer.decode(tokenizer.encode("a b", add_special_tokens=False), clean_up_tokenization_spaces=False)
-    return text.strip() in ("ab", "a\u0120b")  # the second is a byte-level token's own spelling of a space
-
-
-def has_tokenizer(model: str) -> bool:
-    """AutoTokenizer would make an empty tokenizer for a folder that has none."""
-    try:
-        return bool(model) and cached_file(model, "tokenizer_config.json") is not None
-    except OSError:
-        return False

@@ -15,6 +15,7 @@ from latentfuse.evaluation.run.own_code import own_code
 from latentfuse.evaluation.run.provenance import is_sampled_whole
 from latentfuse.methods.latentevolve import LatentEvolve
 from latentfuse.methods.latentevolve.store import MANIFEST, Store
+from latentfuse.repository import ADAPTER_CONFIG, CONFIG, Repository
 
 # What transformers can read from a checkpoint's folder. A model card, a log or a trainer's state changes no answer.
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.index.json", "*config.json")
@@ -41,9 +42,24 @@ class Source:
 
 def model_source(name: str, sampled: bool = False) -> Source | None:
     """None if `name` cannot be found from here. With `sampled`, the run's settings hold its sampled digest."""
+    if (own := _own_source(name, None, sampled)) is None:
+        return None
+    try:
+        base = (files := Repository(name)).base
+    except ValueError:  # loading the model reports it
+        return own
+    if base is not files:
+        if (under := _own_source(base.name, base.revision)) is None:
+            return None
+        for mine, theirs in zip(vars(own).values(), vars(under).values(), strict=True):
+            mine.update({f"the base model's {part}": value for part, value in theirs.items()})
+    return own
+
+
+def _own_source(name: str, revision: str | None, sampled: bool = False) -> Source | None:
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        return _hub_source(name)
+        return _hub_source(name, revision, CONFIG) or _hub_source(name, revision, ADAPTER_CONFIG)
     paths = {path for pattern in (*_WEIGHTS, *_TOKENIZER, *_TEMPLATES) for path in folder.glob(pattern)}
     for index in folder.glob("*.index.json"):  # shards can have any name
         with suppress(ValueError, LookupError, TypeError, AttributeError):  # loading the model reports these
@@ -61,21 +77,21 @@ def _times(files: dict[str, Path]) -> dict[str, float]:
     return {name: path.stat().st_mtime for name, path in files.items()}
 
 
-def _hub_source(name: str) -> Source | None:
+def _hub_source(name: str, revision: str | None, file: str) -> Source | None:
     """The revision that transformers would load: the hub's newest, or the cache's when the hub is out of reach."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 
     newest = config = None
     with suppress(Exception):  # whatever the fault, transformers too goes on with the cache, or reports it
-        newest = get_hf_file_metadata(hf_hub_url(name, "config.json")).commit_hash
+        newest = get_hf_file_metadata(hf_hub_url(name, file, revision=revision)).commit_hash
     with suppress(ValueError):  # not a hub id
-        config = try_to_load_from_cache(name, "config.json")
+        config = try_to_load_from_cache(name, file, revision=revision)
     if not isinstance(config, str):
         return Source(labels={"revision": newest}) if newest else None
     snapshot, changed = Path(config).parent, -math.inf
     if newest not in (None, snapshot.name):  # it has never been loaded here
         changed = math.inf
-    elif any(other != snapshot and other.is_dir() for other in snapshot.parent.iterdir()):
+    elif revision is None and any(other != snapshot and other.is_dir() for other in snapshot.parent.iterdir()):
         changed = (snapshot.parents[1] / "refs" / "main").stat().st_mtime  # when it replaced another in the cache
     return Source(labels={"revision": newest or snapshot.name}, times={"revision": changed})
 

@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from latentfuse.console import console
 from latentfuse.durable import naming
@@ -29,6 +29,9 @@ from latentfuse.evaluation.run.worker import Worker, require_room
 from latentfuse.evaluation.settings import DataSettings, EngineSettings, InputError, PromptSettings, RunSettings
 from latentfuse.methods.shared.preview import first_prompt, most_latents
 from latentfuse.question import Question
+
+if TYPE_CHECKING:
+    from latentfuse.model.pretrained import Pretrained
 
 
 @dataclass(frozen=True)
@@ -68,13 +71,19 @@ class Run:
         return any(job.results["method"] in methods and any(job.folder.records()) for job in self.jobs)
 
     @cached_property
+    def _pretrained(self) -> Pretrained:
+        from latentfuse.model.pretrained import Pretrained
+
+        return Pretrained(self.engine.model)
+
+    @cached_property
     def _thinking(self) -> bool:
         """A folder that was begun with --thinking and a template that ignores it goes on with those prompts."""
         if not (self.prompt.thinking and self.has_answers(self.method_settings)):
             return self.prompt.thinking
         from latentfuse.text.chat import Chat
 
-        return Chat.load(self.shared["model"]).has_thinking_switch
+        return Chat(self._pretrained.tokenizer).has_thinking_switch
 
     def question(self, index: int, prompt: PromptSettings) -> Question:
         problem = self.problems[index]
@@ -98,8 +107,8 @@ class Run:
 
         from latentfuse.text.chat import Chat
 
-        require_room(self.engine.model, self.shortest(), self._latents)
-        chat, users = Chat.load(self.shared["model"]), defaultdict(list)
+        require_room(self._pretrained, self.shortest(), self._latents)
+        chat, users = Chat(self._pretrained.tokenizer), defaultdict(list)
         for job in self.jobs[: len(self.method_settings)]:  # the first seed's
             users[first_prompt(job.method, self.question(0, self.prompt), chat)].append(job.results["method"])
         settings = {"methods": self.method_settings, **self.shared, "device": self.engine.device, **self.execution}

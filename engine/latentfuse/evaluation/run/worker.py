@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import gc
 import json
-import os
 import sys
 import traceback
 from collections import deque
@@ -13,7 +12,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from latentfuse.evaluation.run.recording import Outcome
 from latentfuse.evaluation.settings import EngineSettings, InputError
@@ -22,26 +21,27 @@ from latentfuse.methods.shared.preview import prompt_length
 from latentfuse.question import Question, Solution
 from latentfuse.runtime.allowance import fit_threads
 
+if TYPE_CHECKING:
+    from latentfuse.model.pretrained import Pretrained
+
 Wave = Sequence[tuple[int, Question]]  # each question after its index in the run
 
 
-def require_room(model: str, shortest: Question, latents: int) -> None:
+def require_room(model: Pretrained, shortest: Question, latents: int) -> None:
     """Refuses a prompt that the template cannot give, or a cap under which no question fits. It reads no weights."""
     import torch
-    from transformers import AutoConfig
 
     from latentfuse.model.spec import read_spec
-    from latentfuse.text.chat import Chat, require_folder_or_hub_id
+    from latentfuse.text.chat import Chat
 
-    require_folder_or_hub_id(model := os.path.expanduser(model))
-    context = read_spec(AutoConfig.from_pretrained(model, trust_remote_code=False), torch.device("cpu")).context_length
+    context = read_spec(model.config, torch.device("cpu")).context_length
     cap, text = shortest.max_new_tokens, shortest.prompt + (shortest.system or "")
     if cap + latents + len(text.encode()) < context // 2 and not shortest.thinking:  # a tokenizer is slow to load
         return
-    if (prompt := prompt_length(shortest, latents, Chat.load(model))) + cap > context:
+    if (prompt := prompt_length(shortest, latents, Chat(model.tokenizer))) + cap > context:
         way_out = f"lower it to {context - prompt:,} or less" if prompt < context else "use shorter questions"
         raise InputError(
-            f"--max-new-tokens is {cap:,}, but the context of {model} holds {context:,} tokens, "
+            f"--max-new-tokens is {cap:,}, but the context of {model.files.name} holds {context:,} tokens, "
             f"and the shortest prompt takes {prompt:,}; {way_out}"
         )
 
@@ -76,12 +76,14 @@ class Worker:
         """
         with _lasting_imports():
             from latentfuse import Engine
+            from latentfuse.model.pretrained import Pretrained
             from latentfuse.runtime.kv.budget import shared_among
 
-        require_room(settings.model, shortest, latents)
+        options: dict[str, Any] = asdict(settings) | {"model": Pretrained(settings.model)}
+        require_room(options["model"], shortest, latents)
         fit_threads()
         with shared_among(neighbours):
-            self.engine = Engine(**asdict(settings))
+            self.engine = Engine(**options)
         self.engine.warm_up()
 
     def describe(self) -> dict[str, Any]:

@@ -14,8 +14,8 @@ import torch
 from measure import gpu_ceilings, race, seconds
 
 from latentfuse.model.decoder import Decoder
+from latentfuse.runtime.execute.gradient import GradientRunner
 from latentfuse.runtime.execute.runner import Runner
-from latentfuse.runtime.schedule import gradient
 from latentfuse_kernels import ops_for
 from latentfuse_kernels.cpu import instruction_sets
 
@@ -74,7 +74,7 @@ def step_work(decoder: Decoder, positions: Any, shared: Any, outputs: int) -> li
 
 @contextmanager
 def _metered(device: str) -> Iterator[list[tuple[int, Callable[[], list[tuple[float, float]]]]]]:
-    """Lists the rows and the work of each step, each pass of autograd, and each product with the head outside them."""
+    """Lists the rows and the work of each step, each gradient's passes, and each product with the head outside them."""
     passes, depth = [], 0
 
     def watch(owner: Any, name: str, note: Callable[..., Any]) -> Any:
@@ -93,17 +93,15 @@ def _metered(device: str) -> Iterator[list[tuple[int, Callable[[], list[tuple[fl
     def step(runner, batch, *_):
         return [(len(batch), partial(step_work, runner.decoder, batch.positions, batch.shared, len(batch.outputs)))]
 
-    def forward_and_back(runner, tables, candidates):
-        positions = np.array([len(table) for table in tables])[:, None] + np.arange(candidates.shape[1])
-        rows, shared = positions.size, positions * (positions > positions[:, :1])
-        return 2 * [(rows, partial(step_work, runner.decoder, positions.ravel(), shared.ravel(), rows))]
+    def forward_and_back(gradients, batch, *_):
+        return 2 * step(gradients.runner, batch)
 
     def head(_ops, _x, rows, weight):
         return [(0, lambda: [(weight.nbytes, 2 * len(rows) * len(weight) * weight.inputs)])]
 
     with (
         watch(Runner, "run", step),
-        watch(gradient, "differentiable_scores", forward_and_back),
+        watch(GradientRunner, "run", forward_and_back),
         watch(type(ops_for(torch.empty(0, device=device).device)), "logits", head),
     ):
         yield passes

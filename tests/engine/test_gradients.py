@@ -5,7 +5,8 @@ import tiny
 import torch
 
 from latentfuse.runtime.execute import linear
-from latentfuse.runtime.schedule import gradient as gradient_path
+from latentfuse.runtime.execute.gradient import GradientRunner
+from latentfuse_kernels.backward import GradientOps
 
 
 def confidence(logits, hidden):
@@ -72,14 +73,14 @@ def test_a_score_is_differentiable_when_its_candidates_require_it():
         assert not engine.score(prompt, latents[None]).confidence.requires_grad
 
 
-@pytest.mark.parametrize("kv_tokens, pass_rows, passes", [(4096, 256, [3, 1]), (4096, 10, [2, 1, 1]), (48, 256, None)])
+@pytest.mark.parametrize("kv_tokens, pass_rows, passes", [(4096, 256, [21]), (4096, 10, [10, 6, 5]), (48, 256, None)])
 def test_questions_share_a_pass_and_get_their_own_gradients(kv_tokens, pass_rows, passes, monkeypatch):
-    reference, engine = tiny.model("gemma3_text"), tiny.engine(tiny.model("gemma3_text"), kv_tokens=kv_tokens)
+    reference = tiny.model("gemma3_text")
+    engine = tiny.engine(tiny.model("gemma3_text"), kv_tokens=kv_tokens, batch_invariant=True)
     jobs = [(tiny.ids(n, n), tiny.vectors(rows, 64, seed=n)) for n, rows in [(2, 5), (31, 5), (17, 6), (9, 5)]]
-    sizes, real = [], gradient_path.differentiable_scores
-    monkeypatch.setattr(engine.checkpoint.ops, "batch_invariant", False, raising=False)  # as on a GPU
-    monkeypatch.setattr(gradient_path, "PASS_ROWS", pass_rows)
-    monkeypatch.setattr(gradient_path, "differentiable_scores", lambda *it: sizes.append(len(it[2])) or real(*it))
+    sizes, real = [], GradientRunner.run
+    monkeypatch.setattr(GradientOps, "graph_rows", pass_rows)
+    monkeypatch.setattr(GradientRunner, "run", lambda *it: sizes.append(len(it[1])) or real(*it))
     results = engine.run(lambda model: model.gather(model.gradient(prompt, rows[None]) for prompt, rows in jobs))
     for (prompt, rows), (_, gradients) in zip(jobs, results, strict=True):
         assert tiny.error(gradients[0], autograd(reference, prompt, rows)[1]) < 1e-4
@@ -109,19 +110,18 @@ def test_many_candidates_on_a_long_prompt_keep_one_copy_of_its_kv(family):
 
 
 def test_a_pass_that_runs_out_of_memory_is_halved(monkeypatch):
-    def at_most_two(runner, tables, candidates):
-        if len(candidates) > 2:
+    def at_most_two(runner, batch, *others):
+        if len(batch.tables) > 2:
             raise torch.OutOfMemoryError
-        return real(runner, tables, candidates)
+        return real(runner, batch, *others)
 
     async def too_large(model):
         with pytest.raises(torch.OutOfMemoryError):
             await model.gradient(tiny.ids(4), tiny.vectors(3, 3, 64))
 
-    engine, real = tiny.engine(), gradient_path.differentiable_scores
+    engine, real = tiny.engine(), GradientRunner.run
     jobs = [(tiny.ids(n, n), tiny.vectors(n % 2 + 1, 3, 64, seed=n)) for n in range(2, 7)]
-    monkeypatch.setattr(engine.checkpoint.ops, "batch_invariant", False, raising=False)  # as on a GPU
-    monkeypatch.setattr(gradient_path, "differentiable_scores", at_most_two)
+    monkeypatch.setattr(GradientRunner, "run", at_most_two)
     _, *results = engine.run(lambda model: model.gather([too_large(model), *(model.gradient(*job) for job in jobs)]))
     for (prompt, rows), (_, gradients) in zip(jobs, results, strict=True):
         assert tiny.error(gradients[-1], autograd(tiny.model(), prompt, rows[-1])[1]) < 1e-4

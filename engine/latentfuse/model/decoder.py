@@ -8,12 +8,14 @@ from torch import Tensor
 from latentfuse.model.blocks import Weights
 from latentfuse.model.spec import Spec
 from latentfuse_kernels import Ops
-from latentfuse_kernels.arguments import Attention, Norm
+from latentfuse_kernels.arguments import Attention, Layout, Norm
+from latentfuse_kernels.backward import GradientOps
 
 Attend = Callable[[int, Attention, Tensor], Tensor]  # a layer's index, weights and normed input to [T, heads * D]
 # Called at each point of the residual stream with the point's number, the next block's input, the stream, and the
 # norm from the stream to that input. It may edit both in place. At the final point they are one, with no norm.
 AtPoint = Callable[[int, Tensor, Tensor, Norm | None], None]
+INPUTS = -1  # the point below the first layer
 
 
 @dataclass(frozen=True)
@@ -33,3 +35,38 @@ class Decoder:
             tap(index, x, residual, next_norm)
         tap(len(layers), x, x, None)
         return x
+
+    def backward(
+        self,
+        at_logits: Tensor,
+        ops: GradientOps,
+        kept: list[Tensor],
+        layout: Layout,
+        longest: int,
+        lowest: int,
+        tap: Callable[[int, Tensor], None],
+    ) -> Tensor | None:
+        """Carry the logits' gradient down to the point `lowest`, popping what `forward` left in `GradientOps.kept`.
+
+        `tap` gets each point's number and gradient, and may edit that in place. Returns the gradient at INPUTS.
+        """
+        layers = self.weights.layers
+
+        def at_branch(gradient: Tensor, norm: Norm | None) -> Tensor:
+            return ops.back_norm(gradient, kept.pop(), norm) if norm else gradient
+
+        # `x` is the gradient at a block's normed input, and `stream` that at the residual stream.
+        x, stream, norm = ops.back_project(at_logits, self.weights.head), None, self.weights.final_norm
+        tap(len(layers), x)
+        for index in reversed(range(lowest, len(layers))):
+            stream = ops.back_norm(x, kept.pop(), norm, stream)
+            tap(index, stream)
+            if index > lowest:
+                layer, attention = layers[index], layers[index].attention
+                x = layer.mlp.backward(ops, at_branch(stream, layer.mlp_output_norm), kept)
+                stream = ops.back_norm(x, kept.pop(), layer.mlp_norm, stream)
+                x = ops.back_project(at_branch(stream, layer.attention_output_norm), layer.output)
+                x = ops.back_attention(x, kept.pop(), kept.pop(), kept.pop(), attention, layout, longest)
+                x = ops.back_rotate(x, kept.pop() if attention.q_norm else None, attention, layout)
+                x, norm = ops.back_project(x, attention.weight), layer.attention_norm
+        return stream if lowest == INPUTS else None

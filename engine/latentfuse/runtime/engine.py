@@ -16,6 +16,7 @@ from torch import Tensor
 
 from latentfuse.model.checkpoint import load_checkpoint
 from latentfuse.question import Output, Question, Solution
+from latentfuse.runtime.execute.gradient import GradientRunner
 from latentfuse.runtime.execute.runner import Runner
 from latentfuse.runtime.handle import Model
 from latentfuse.runtime.inputs import Prompt, as_prompts, require_int
@@ -25,6 +26,7 @@ from latentfuse.runtime.kv.context import Context
 from latentfuse.runtime.schedule.gradient import Objective
 from latentfuse.runtime.schedule.scheduler import MAX_OUTPUTS, Scheduler
 from latentfuse.runtime.schedule.score import Scores
+from latentfuse.runtime.sources import Of
 from latentfuse.runtime.speculate.ngrams import NgramDrafter
 from latentfuse.runtime.speculate.policy import Speculator
 from latentfuse.runtime.taps import Taps
@@ -74,7 +76,7 @@ class Engine:
         speculator = Speculator(NgramDrafter(self.chat.digits), checkpoint.ops) if speculate else None
         self._timeline = Timeline()
         self.scheduler = Scheduler(runner, SlotAllocator(kv_tokens), speculator, self._timeline)
-        self._turns = Turns(self.scheduler)
+        self._turns, self._gradients = Turns(self.scheduler), GradientRunner(runner)
 
     @property
     def kv_tokens(self) -> int:
@@ -101,10 +103,17 @@ class Engine:
         return self.run(lambda model: model.score(context, candidates, top_k, **wanted))
 
     def gradient(
-        self, context: Prompt, candidates: Tensor, objective: Objective | None = None, top_k: int = 10
-    ) -> tuple[Tensor, Tensor]:
+        self,
+        context: Prompt,
+        candidates: Tensor,
+        objective: Objective | None = None,
+        top_k: int = 10,
+        *,
+        taps: Taps = (),
+        of: Of = "candidates",
+    ) -> tuple[Tensor, Any]:
         """The candidates' values and exact gradients, over the cached context. See `Model.gradient`."""
-        return self.run(lambda model: model.gradient(context, candidates, objective, top_k))
+        return self.run(lambda model: model.gradient(context, candidates, objective, top_k, taps=taps, of=of))
 
     def generate(
         self,
@@ -205,7 +214,7 @@ class Engine:
         return self.checkpoint.describe()
 
     def _model(self, label: str = "", check_values: bool = True) -> Model:
-        return Model(self.checkpoint, self.scheduler, Clock(self._timeline, label), check_values)
+        return Model(self.checkpoint, self.scheduler, self._gradients, Clock(self._timeline, label), check_values)
 
     def _answer(self, questions: Iterable[Question], method: Method, concurrency: int, on_text: Any) -> Outcomes:
         owner = self._model()

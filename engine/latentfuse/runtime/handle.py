@@ -20,16 +20,18 @@ from latentfuse.model.checkpoint import Checkpoint
 from latentfuse.question import Output, Question, random_key
 from latentfuse.runtime.answering import Reply
 from latentfuse.runtime.execute.batch import Sampling
+from latentfuse.runtime.execute.gradient import GradientRunner, backward_bytes
 from latentfuse.runtime.inputs import Prompt, PromptReader, require_int, require_switches
 from latentfuse.runtime.kv.budget import require_memory
 from latentfuse.runtime.kv.context import Context
 from latentfuse.runtime.kv.edits import Edit, Reading, Site
 from latentfuse.runtime.schedule.decoding import Decoding, Feedback
 from latentfuse.runtime.schedule.generate import Generate
-from latentfuse.runtime.schedule.gradient import DifferentiableScore, Gradient, Objective, backward_bytes
+from latentfuse.runtime.schedule.gradient import DifferentiableScore, Gradient, Objective
 from latentfuse.runtime.schedule.prefill import Prefill, Request
 from latentfuse.runtime.schedule.scheduler import Scheduler
 from latentfuse.runtime.schedule.score import Candidates, Score, Scores
+from latentfuse.runtime.sources import Of, named_sources, tracked_sources
 from latentfuse.runtime.speculate.drafter import Topic
 from latentfuse.runtime.taps import OwnRows, Taps, as_taps, place_taps
 from latentfuse.runtime.tasks.driver import Place, Wait
@@ -51,14 +53,16 @@ class Account:
 class Model:
     """A prompt is raw text, token ids, [n, hidden] vectors or a Context. Several parts are read in order."""
 
-    def __init__(self, checkpoint: Checkpoint, scheduler: Scheduler, clock: Clock, check_values: bool) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, scheduler: Scheduler, gradients: GradientRunner, clock: Clock, check_values: bool
+    ) -> None:
         self.checkpoint, self.chat, self.ops = checkpoint, checkpoint.chat, checkpoint.ops
         self.device, self.stop_ids = checkpoint.device, checkpoint.stop_ids
         self.account = Account()
         self.topic, self.clock = Topic(), clock
         self.on_text: Callable[[str], None] | None = None
         self.preamble: Context | None = None  # the start of every question's prompt, computed once for the run
-        self._scheduler = scheduler
+        self._scheduler, self._gradients = scheduler, gradients
         self._reader = PromptReader(checkpoint, scheduler.allocator, check_values)
         self._phase: str | None = None
         self._reply: Reply | None = None
@@ -123,25 +127,37 @@ class Model:
     ) -> Scores:
         """Run [G, n, hidden] candidates after the context. It resumes once they are enqueued on the device.
 
-        If the candidates require a gradient, autograd can differentiate every field of the scores.
+        If the candidates or a tap's vectors require a gradient, autograd can differentiate every field of the scores.
         """
         require_switches(logits=logits, hidden_states=hidden_states)
-        candidates = self._reader.candidates(candidates)
-        differentiable = candidates.requires_grad and torch.is_grad_enabled()
-        context, rows, top_k = self._scoring(context, candidates, top_k, logits, differentiable)
-        if differentiable:
-            tracked = candidates.to(rows, copy=True)
-            return await self._submit(DifferentiableScore(context, tracked, top_k, self._scheduler.runner))
-        edits, reads = self._place(taps, OwnRows(len(context), rows.shape[1], candidates=len(rows)))
-        return await self._submit(Score(context, Candidates(rows, edits, reads), top_k, logits, hidden_states))
+        candidates, taps = self._reader.candidates(candidates), as_taps(taps)
+        sources = tracked_sources(candidates, taps) if torch.is_grad_enabled() else []
+        context, placed, top_k = self._scoring(context, candidates, taps, top_k, logits, bool(sources))
+        if sources:
+            return await self._submit(DifferentiableScore(context, placed, top_k, self._gradients, sources))
+        return await self._submit(Score(context, placed, top_k, logits, hidden_states))
 
     async def gradient(
-        self, context: Prompt, candidates: Tensor, objective: Objective | None = None, top_k: int = 10
-    ) -> tuple[Tensor, Tensor]:
-        """The candidates' [G] `objective(scores)`, by default their confidence, and its [G, n, hidden] gradient."""
-        context, rows, top_k = self._scoring(context, self._reader.candidates(candidates), top_k, True, True)
-        objective = objective or (lambda scores: scores.confidence)
-        return await self._submit(Gradient(context, rows, top_k, self._scheduler.runner, objective))
+        self,
+        context: Prompt,
+        candidates: Tensor,
+        objective: Objective | None = None,
+        top_k: int = 10,
+        *,
+        taps: Taps = (),
+        of: Of = "candidates",
+    ) -> tuple[Tensor, Any]:
+        """The candidates' [G] `objective(scores)`, by default their confidence, and the gradient of its sum.
+
+        That has the shape of what `of` names: the candidates' vectors, those of one of `taps`, or a list of these.
+        """
+        candidates, taps = self._reader.candidates(candidates), as_taps(taps)
+        context, placed, top_k = self._scoring(context, candidates, taps, top_k, True, True)
+        sources, objective = named_sources(of, candidates, taps), objective or (lambda scores: scores.confidence)
+        values, gradients = await self._submit(
+            Gradient(context, placed, top_k, self._gradients, sources, objective=objective)
+        )
+        return values, gradients if isinstance(of, list | tuple) else gradients[0]
 
     async def last(self, *parts: Prompt) -> tuple[Tensor, Tensor]:
         """The logits [vocabulary] and final hidden state [hidden] at a prompt's last position."""
@@ -262,17 +278,18 @@ class Model:
         return [Reading(site, spec.hidden, self.device) for site in sites]
 
     def _scoring(
-        self, prompt: Prompt, candidates: Tensor, top_k: int, logits: bool, differentiable: bool
-    ) -> tuple[Context, Tensor, int]:
-        """The context, a private copy of the candidates and `top_k`, if the request can fit."""
+        self, prompt: Prompt, candidates: Tensor, taps: Taps, top_k: int, logits: bool, differentiable: bool
+    ) -> tuple[Context, Candidates, int]:
+        """The context, a private copy of the candidates and their taps, and `top_k`, if the request can fit."""
         decoder, (count, rows, hidden) = self.checkpoint.decoder, candidates.shape
         context, top_k = self.context(prompt), require_int("top_k", top_k, 1, decoder.spec.vocabulary)
         self._reader.require_room(len(context), rows, "a candidate's rows")
         size = 8 * count * rows * (hidden + 2 * top_k + logits * decoder.spec.vocabulary)  # in parts, and then joined
-        size += backward_bytes(decoder, count, rows, len(context)) if differentiable else 0
+        size += backward_bytes(decoder.spec, count, rows, len(context)) if differentiable else 0
         what = "gradients" if differentiable else "logits" if logits else f"top_k={top_k:,} scores"
         require_memory(f"{what} for {count:,} candidates of {rows:,} rows", size, self.device, "pass fewer at once")
-        return context, self._reader.private(candidates, "candidates"), top_k
+        edits, reads = self._place(taps, OwnRows(len(context), rows, candidates=count))
+        return context, Candidates(self._reader.private(candidates, "candidates"), edits, reads), top_k
 
     def _sampling(self, temperature: float, top_p: float, top_k: int, key: int) -> Sampling:
         if temperature is None or not 0 <= temperature < math.inf:

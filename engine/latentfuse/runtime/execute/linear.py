@@ -1,4 +1,4 @@
-"""Products with a weight matrix outside a step, on the engine's kernels, and their gradients."""
+"""A product with a weight matrix on the CPU's kernels, outside a step, that autograd can differentiate."""
 
 from typing import Any
 
@@ -14,7 +14,8 @@ MANY_ROWS = 64  # below this a CPU's kernel is faster than torch, and its bits d
 
 def wide_product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` in fp32, without a whole fp32 copy of the weights `b`."""
-    return (CpuOps() if b.is_cpu and not _tracked(a, b) else Ops()).back_project(a, Matrix(b.contiguous()))
+    tracked = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
+    return (CpuOps() if b.is_cpu and not tracked else Ops()).back_project(a, Matrix(b.contiguous()))
 
 
 class Linear(torch.autograd.Function):
@@ -39,20 +40,6 @@ class Linear(torch.autograd.Function):
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, for a gradient `a`, which may be far too small or too large for float16."""
-    if b.dtype == torch.float16:
-        return _scaled_product(a.float(), b) if b.is_cuda and not _tracked(a, b) else wide_product(a, b)
-    if b.is_cpu:  # without bf16 instructions, torch's 16-bit product is many times slower than widening
-        native = b.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16")
-        if len(a) < MANY_ROWS or not (native or b.dtype == torch.float32):
-            return wide_product(a, b)
-    return a.to(b.dtype) @ b
-
-
-def _scaled_product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b` in fp32, on float16 tensor cores. Each row of `a` is first scaled to the top of float16's range."""
-    unit = (a.abs().amax(1, keepdim=True) / 2**15).clamp(min=torch.finfo(torch.float32).tiny)
-    return torch.mm((a / unit).half(), b, torch.float32) * unit
-
-
-def _tracked(a: Tensor, b: Tensor) -> bool:
-    return torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
+    # Without bf16 instructions, torch's 16-bit product is many times slower than widening.
+    native = b.dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16")
+    return a.to(b.dtype) @ b if len(a) >= MANY_ROWS and (native or b.dtype == torch.float32) else wide_product(a, b)

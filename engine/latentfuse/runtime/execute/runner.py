@@ -2,9 +2,10 @@
 
 import gc
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ GRAPH_TABLE_SLOTS = 1 << 22  # a step that reads more is long enough to hide its
 GRAPHS_KEPT = 256
 TAP_VECTORS_A_ROW = 4  # room in a captured step; one with more runs eagerly
 Outputs = tuple[dict[int, Tensor], Tensor]  # the stream at each point that is read, and the logits
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Staged:
     vectors: Tensor  # fp32 [n, hidden]: the inputs that are not tokens
     codes: Tensor  # int32: each row's line of the rotation if the model has two, then [points, rows] for `Ops.tap`
     tap_vectors: Tensor  # fp32 [n, hidden]
+    plan: Plan
 
 
 class Runner:
@@ -56,14 +59,15 @@ class Runner:
         self.graph_rows = rows = 0 if eager else ops.graph_rows
         ints = partial(torch.zeros, dtype=torch.int32, device=self.device)
         floats = partial(torch.empty, dtype=torch.float32, device=self.device)
-        self._static = Staged(
+        self.static = Staged(
             words=ints(8 * rows + 4 * ops.graph_partials),
             table=ints(GRAPH_TABLE_SLOTS if rows else 0),
             vectors=floats(max(rows, 1), spec.hidden).zero_(),
             codes=ints((len(spec.layers) + 2) * rows),
             tap_vectors=floats(max(TAP_VECTORS_A_ROW * rows, 1), spec.hidden),
+            plan=Plan(partials=ops.graph_partials),
         )
-        self._graphs: dict[Shape, Callable[[], Outputs]] = {}  # in order of last use
+        self._graphs: dict[Hashable, Callable[[], Any]] = {}  # in order of last use
 
     def keep_states(self, points: Iterable[int]) -> None:
         """Call it before any step has run."""
@@ -103,11 +107,28 @@ class Runner:
         called = time.perf_counter()
         for point in self.states:
             batch.taps.read(point)
-        static = self._static
-        captured = len(batch) <= self.graph_rows and sum(map(len, batch.tables)) <= len(static.table)
+        staged, shape = self.stage(batch, batch.taps.points(len(self.decoder.spec.layers)), self.graph_rows)
+        if batch.fed:
+            assert previous is not None
+            self._feed(staged.words, batch.fed, previous.tokens)
+
+        staging_seconds = time.perf_counter() - called
+        forward = partial(self.forward, staged, shape, self.ops, self._layer_kv)
+        step = self.graph(shape, partial(self.ops.capture, forward)) if staged is self.static else forward
+        began = Mark(self.device)
+        streams, logits = step()
+        slots = staged.words[2 * shape.rows :][: len(batch)].long() if self.states else None
+        for point, states in self.states.items():
+            states[slots] = streams[point][: len(batch)].to(states.dtype)
+        return Step(self.ops, streams, logits[: len(batch.outputs)], len(batch), began, staging_seconds)
+
+    def stage(self, batch: Batch, points: Points, graph_rows: int) -> tuple[Staged, Shape]:
+        """Send a batch to the device: into `static` if it has at most `graph_rows` rows, and fits there."""
+        static = self.static
+        captured = len(batch) <= graph_rows and sum(map(len, batch.tables)) <= len(static.table)
         captured = captured and len(batch.taps) <= len(static.tap_vectors)
         sizes = self.ops.bucket(len(batch), len(batch.outputs)) if captured else (len(batch), len(batch.outputs))
-        shape = Shape(*sizes, batch.taps.points(len(self.decoder.spec.layers)))
+        shape = Shape(*sizes, points)
         table, fields = batch.pack(shape.rows)
         plan = self.ops.plan(fields[1], fields[3], fields[4], self.decoder.weights.layers[0].attention, captured)
         captured = captured and plan.partials <= self.ops.graph_partials
@@ -126,19 +147,9 @@ class Runner:
             floats(batch.vectors, static.vectors),
             ints(self._codes(batch, shape, fields[1]), static.codes) if has_codes else static.codes,
             floats(batch.taps.vectors, static.tap_vectors),
+            plan,
         )
-        if batch.fed:
-            assert previous is not None
-            self._feed(staged.words, batch.fed, previous.tokens)
-
-        staging_seconds = time.perf_counter() - called
-        graph = self._graph(shape) if captured else None
-        began = Mark(self.device)
-        streams, logits = graph() if graph else self._forward(staged, shape, plan)
-        slots = staged.words[2 * shape.rows :][: len(batch)].long() if self.states else None
-        for point, states in self.states.items():
-            states[slots] = streams[point][: len(batch)].to(states.dtype)
-        return Step(self.ops, streams, logits[: len(batch.outputs)], len(batch), began, staging_seconds)
+        return static if captured else staged, shape
 
     def _codes(self, batch: Batch, shape: Shape, positions: Ints) -> Ints:
         codes = batch.taps.pack(shape.points, shape.rows).ravel()
@@ -157,34 +168,37 @@ class Runner:
             indices = to_device(np.array([rows, outputs]), self.device)
             tokens[indices[0]] = picked[indices[1]]
 
-    def _graph(self, shape: Shape) -> Callable[[], Outputs]:
-        graph = self._graphs.pop(shape, None)
-        if graph is None:
-            graph = self.ops.capture(lambda: self._forward(self._static, shape, Plan(partials=self.ops.graph_partials)))
-            if len(self._graphs) == GRAPHS_KEPT:
-                del self._graphs[next(iter(self._graphs))]
-        self._graphs[shape] = graph
+    def graph(self, key: Hashable, capture: Callable[[], Callable[[], Result]]) -> Callable[[], Result]:
+        """What `capture` gave for this key, if that is still kept."""
+        self._graphs[key] = graph = self._graphs.pop(key, None) or capture()
+        if len(self._graphs) > GRAPHS_KEPT:
+            del self._graphs[next(iter(self._graphs))]
         return graph
 
-    def _forward(self, staged: Staged, shape: Shape, plan: Plan) -> Outputs:
-        ops, weights, rows = self.ops, self.decoder.weights, shape.rows
-        tokens, positions, slots, starts, shared, output_rows = staged.words[: 6 * rows].view(6, rows)
+    def unpack(self, staged: Staged, shape: Shape) -> tuple[Layout, dict[int, Tensor]]:
+        """The rows' layout, and the codes for each point that is tapped."""
+        rows = shape.rows
+        _, positions, slots, starts, shared = staged.words[: 5 * rows].view(5, rows)
         codes = staged.codes[: (bool(self.short_length) + len(shape.points)) * rows].view(-1, rows)
         rotations, codes = (codes[0], codes[1:]) if self.short_length else (None, codes)
-        layout = Layout(positions, slots, starts, shared, staged.table, plan, staged.words[6 * rows :], rotations)
-        tapped = {point: (line, read) for (point, read), line in zip(shape.points, codes, strict=True)}
-        streams = {}
+        layout = Layout(
+            positions, slots, starts, shared, staged.table, staged.plan, staged.words[6 * rows :], rotations
+        )
+        return layout, {point: line for (point, _), line in zip(shape.points, codes, strict=True)}
+
+    def forward(self, staged: Staged, shape: Shape, ops: Ops, caches: Sequence[Tensor]) -> Outputs:
+        weights, (layout, lines), streams = self.decoder.weights, self.unpack(staged, shape), {}
 
         def attend(index: int, layer: Attention, x: Tensor) -> Tensor:
-            cache = self._layer_kv[index]
-            return ops.attention(ops.qkv(x, layer, cache, layout), layer, cache, layout)
+            return ops.attention(ops.qkv(x, layer, caches[index], layout), layer, caches[index], layout)
 
         def tap(point: int, x: Tensor, stream: Tensor, norm: Norm | None) -> None:
-            if point in tapped:
-                line, read = tapped[point]
-                if (copy := ops.tap(stream, line, staged.tap_vectors, read, norm, x)) is not None:
+            if point in lines:
+                copy = ops.tap(stream, lines[point], staged.tap_vectors, (point, True) in shape.points, norm, x)
+                if copy is not None:
                     streams[point] = copy
 
-        inputs = ops.embed(tokens, weights.embedding, staged.vectors, self.decoder.spec.input_scale)
-        streams[len(weights.layers)] = hidden = self.decoder.forward(inputs, ops, attend, tap)
-        return streams, ops.logits(hidden, output_rows[: shape.outputs], weights.head)
+        inputs = ops.embed(staged.words[: shape.rows], weights.embedding, staged.vectors, self.decoder.spec.input_scale)
+        hidden = self.decoder.forward(inputs, ops, attend, tap)
+        logits = ops.logits(hidden, staged.words[5 * shape.rows :][: shape.outputs], weights.head)
+        return {len(weights.layers): hidden} | streams, logits

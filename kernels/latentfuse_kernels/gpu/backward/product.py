@@ -1,0 +1,73 @@
+"""A gradient's way back through a matrix product. Its sum is cut by the weight's shape alone, and added in order."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentfuse_kernels.gpu.matmul import MAX_SEGMENTS, load_sum
+from latentfuse_kernels.gpu.target import Target
+from latentfuse_kernels.matrix import Matrix
+
+COLUMNS = 64
+
+
+@triton.jit(do_not_specialize=["M"])
+def _back_project(
+    x_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    M: tl.tensor,
+    scale: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    STEPS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    m = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[None, :]
+    n, part = (tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N))[:, None], tl.program_id(2)
+    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for step in range(STEPS):
+        k = (part * STEPS + step) * BLOCK_K + tl.arange(0, BLOCK_K)
+        w = tl.load(w_ptr + k.to(tl.int64)[None, :] * N + n, (k < K)[None, :] & (n < N), 0.0)
+        x = tl.load(x_ptr + m * K + k[:, None], (k < K)[:, None] & (m < M), 0.0)
+        if w_ptr.dtype.element_ty == tl.float16:  # a gradient can lie far outside its range, so each row is scaled
+            unit = tl.maximum(tl.max(tl.abs(x), 0, keep_dims=True) * 2.0**-15, 2.0**-120)
+            total = tl.fma(tl.dot(w, (x / unit).to(tl.float16)), unit, total)
+        else:
+            total = tl.dot(w, x.to(w.dtype), total, input_precision="ieee")
+    tl.store(out_ptr + (part * M + m) * N + n, total * scale, (m < M) & (n < N))
+
+
+@triton.jit(do_not_specialize=["size", "parts"])
+def _add_parts(
+    parts_ptr: tl.tensor, out_ptr: tl.tensor, size: tl.tensor, parts: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out_ptr + places, load_sum(parts_ptr + places, places < size, size.to(tl.int64), parts), places < size)
+
+
+def add_parts(parts: Tensor) -> Tensor:
+    out = parts.new_empty(parts.shape[1:])
+    _add_parts[(triton.cdiv(out.numel(), 512),)](parts, out, out.numel(), len(parts), BLOCK=512)
+    return out
+
+
+def back_project(x: Tensor, weight: Matrix, target: Target) -> Tensor:
+    m, k, n = len(x), len(weight), weight.inputs
+    tiles, depth = triton.cdiv(n, COLUMNS), 32 if weight.data.itemsize == 4 else 64
+    # Enough parts that few rows still give each multiprocessor a few programs.
+    parts = min(triton.cdiv(3 * target.multiprocessors, tiles), triton.cdiv(k, 512), MAX_SEGMENTS.value)
+    out, rows = x.new_empty(parts, m, n), min(max(triton.next_power_of_2(m), 16), 64)
+    _back_project[triton.cdiv(m, rows), tiles, parts](
+        *(x, weight.data, out, m, float(weight.scale)),
+        N=n,
+        K=k,
+        STEPS=triton.cdiv(k, parts * depth),
+        BLOCK_M=rows,
+        BLOCK_N=COLUMNS,
+        BLOCK_K=depth,
+        num_stages=4 if rows < 64 else 3,
+    )
+    return out[0] if parts == 1 else add_parts(out)

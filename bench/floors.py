@@ -14,6 +14,7 @@ import torch
 from measure import gpu_ceilings, race, seconds
 
 from latentfuse.model.decoder import Decoder
+from latentfuse.model.experts import Experts
 from latentfuse.runtime.execute.gradient import GradientRunner
 from latentfuse.runtime.execute.runner import Runner
 from latentfuse_kernels import ops_for
@@ -59,9 +60,14 @@ def ceilings(device: str, dtype: torch.dtype) -> tuple[float, float]:
 
 
 def step_work(decoder: Decoder, positions: Any, shared: Any, outputs: int) -> list[tuple[float, float]]:
-    """The bytes and operations of a step's layers, head and attention. Keys shared with the row before are free."""
+    """The bytes and operations of a step's layers, head and attention. Keys shared with the row before are free.
+
+    Experts are left to `experts_work`, since their bytes depend on which ones the rows chose.
+    """
     spec, head, seen = decoder.spec, decoder.weights.head, np.array(positions) + 1
-    body, size = decoder.weights.step_bytes - head.nbytes, decoder.weights.dtype.itemsize
+    mlps, size = [layer.mlp for layer in decoder.weights.layers], decoder.weights.dtype.itemsize
+    routed = sum(it.router.chosen * it.expert_bytes for it in mlps if isinstance(it, Experts))
+    body = decoder.weights.step_bytes - head.nbytes - routed
     keys = np.minimum(seen, np.array([[layer.window or spec.context_length] for layer in spec.layers]))
     fresh = np.minimum(keys, seen - shared).sum()
     attention = 2 * fresh * spec.kv_heads * spec.head_dim * size, 4 * keys.sum() * spec.heads * spec.head_dim
@@ -70,6 +76,22 @@ def step_work(decoder: Decoder, positions: Any, shared: Any, outputs: int) -> li
         (head.nbytes * bool(outputs), 2 * outputs * len(head) * head.inputs),
         attention,
     ]
+
+
+def experts_work(work: Callable[[], Any], device: str) -> list[tuple[float, float]]:
+    """Runs `work` uncaptured, to see its routes. A product counts each expert that a step's rows chose, once."""
+    kind, parts = type(ops_for(torch.empty(0, device=device).device)), []
+
+    def routed(ops, x, weight, routes, *rest):
+        share = weight.nbytes / routes.count
+        operations = 2 * int(routes.starts[-1]) * share / weight.data.itemsize
+        parts.append((int(routes.starts.diff().count_nonzero()) * share, operations))
+        return original(ops, x, weight, routes, *rest)
+
+    original = kind.routed
+    with patch.object(kind, "routed", routed), patch.object(Runner, "_graph", lambda *_: None):
+        work()
+    return parts
 
 
 @contextmanager
@@ -107,7 +129,9 @@ def _metered(device: str) -> Iterator[list[tuple[int, Callable[[], list[tuple[fl
         yield passes
 
 
-def beside_floor(work: Callable[[], Any], device: str, dtype: torch.dtype = torch.bfloat16) -> dict[str, float]:
+def beside_floor(
+    work: Callable[[], Any], device: str, dtype: torch.dtype = torch.bfloat16, experts: bool = False
+) -> dict[str, float]:
     """The median of up to five runs, as many as fit in a second. The first is left out if there is time for more."""
     before, runs = ceilings(device, dtype), []
     # A GPU's first run compiles, and says nothing of the second's length.
@@ -115,7 +139,8 @@ def beside_floor(work: Callable[[], Any], device: str, dtype: torch.dtype = torc
         with _metered(device) as passes:
             runs.append(seconds(work))
     took, rates = float(np.median(runs[1:] or runs)), np.mean([before, ceilings(device, dtype)], 0)
-    floor = float((np.array([part for _, parts in passes for part in parts()]) / rates).max(1).sum())
+    routed = experts_work(work, device) if experts else []
+    floor = float((np.array([part for _, parts in passes for part in parts()] + routed) / rates).max(1).sum())
     counts = {"steps": sum(rows > 0 for rows, _ in passes), "rows": sum(rows for rows, _ in passes)}
     machine = {"GB/s": rates[0] / 1e9, "GFLOP/s": rates[1] / 1e9}
     return {"gap": took / floor, "ms": 1e3 * took, "floor ms": 1e3 * floor, **counts, **machine}

@@ -51,6 +51,8 @@ def random_model(name: str, device: str = "cuda", dtype: torch.dtype = torch.bfl
     for key, parameter in model.requires_grad_(False).named_parameters():
         for part in () if "norm" in key else parameter.view(-1).split(len(noise)):
             part.copy_(noise[: len(part)])
+    if "num_experts" in SHAPES[name]:  # or attention's mean would outweigh a row's token, and rows would route alike
+        model.get_input_embeddings().weight *= 500
     return model.eval()
 
 

@@ -23,10 +23,13 @@ from latentfuse_kernels.cpu import instruction_sets
 
 BASE = {"cpu": "SmolLM2-360M-Instruct", "cuda": "Qwen3-8B"}
 FAMILIES = ["Llama-3.2-3B-Instruct", "Mistral-7B-Instruct-v0.3", "Qwen2.5-7B-Instruct", "Qwen3-8B", "gemma-3-12b-it"]
+FAMILIES += ["SmolLM3-3B", "OLMo-2-1124-7B", "Olmo-3-7B", "Phi-3-mini-4k", "Phi-4-mini", "granite-3.3-8b"]
+FAMILIES += [EXPERTS := "Qwen3-30B-A3B"]
 CPU_VARIANTS = ["SmolLM2-1.7B-Instruct", *instruction_sets()]
 # Of a model's layers: for most rows, for the longest, and for other shapes and dtypes.
 SHARES = {"cpu": {"most": 1 / 4, "long": 1 / 8, "other": 1 / 28}, "cuda": {"most": 1, "long": 1 / 4, "other": 1 / 4}}
 PROMPT, ANSWER = 64, 16
+VARIED = {"temperature": 100.0}  # greedy text from random weights loops, and would keep to the same few experts
 EVOLVE = {"rounds": 1, "latents": 8, "night": False}
 SETTINGS = {"latentseek": {"steps": 2, "threshold": 0.0}, "self-refine": {"critique_tokens": ANSWER}}
 SETTINGS |= {"latentevolve": EVOLVE, "latentevolve-paper": EVOLVE}
@@ -121,7 +124,15 @@ def test_variant(figures, bench, monkeypatch, variant, phase):
     engine = bench.engine(*which)
     ids = random_ids(2048 if bench.device == "cuda" else 256)
     prompt, tokens = (ids, 1) if phase == "prefill" else (engine.prefill(ids[:64]), 2 * ANSWER)
-    figures(partial(beside_floor, partial(engine.generate, [prompt], tokens), bench.device, engine.dtype))
+    work = partial(engine.generate, [prompt], tokens, **VARIED if variant == EXPERTS else {})
+    figures(partial(beside_floor, work, bench.device, engine.dtype, variant == EXPERTS))
+
+
+@pytest.mark.parametrize("sequences", [8, 64])
+def test_experts_decoding_a_batch(figures, bench, sequences):
+    engine = bench.engine("other", EXPERTS)
+    prompts = [engine.prefill(random_ids(PROMPT, seed)) for seed in range(sequences)]
+    figures(partial(beside_floor, partial(engine.generate, prompts, ANSWER, **VARIED), bench.device, experts=True))
 
 
 @pytest.mark.parametrize(("call", "length"), [("forward", 20), ("forward", 8000), ("edit", 128), ("generate", 20)])

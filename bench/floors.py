@@ -78,18 +78,17 @@ def step_work(decoder: Decoder, positions: Any, shared: Any, outputs: int) -> li
     ]
 
 
-def experts_work(work: Callable[[], Any], device: str) -> list[tuple[float, float]]:
-    """Runs `work` uncaptured, to see its routes. A product counts each expert that a step's rows chose, once."""
-    kind, parts = type(ops_for(torch.empty(0, device=device).device)), []
+def experts_work(work: Callable[[], Any], runner: Runner) -> list[tuple[float, float]]:
+    """Runs `work` uncaptured, to see its steps' routes. A product counts each expert that the rows chose, once."""
+    original, parts = runner.ops.routed, []
 
-    def routed(ops, x, weight, routes, *rest):
+    def routed(x, weight, routes, *rest):
         share = weight.nbytes / routes.count
         operations = 2 * int(routes.starts[-1]) * share / weight.data.itemsize
         parts.append((int(routes.starts.diff().count_nonzero()) * share, operations))
-        return original(ops, x, weight, routes, *rest)
+        return original(x, weight, routes, *rest)
 
-    original = kind.routed
-    with patch.object(kind, "routed", routed), patch.object(Runner, "_graph", lambda *_: None):
+    with patch.object(runner.ops, "routed", routed), patch.object(runner, "graph_rows", 0):
         work()
     return parts
 
@@ -130,16 +129,19 @@ def _metered(device: str) -> Iterator[list[tuple[int, Callable[[], list[tuple[fl
 
 
 def beside_floor(
-    work: Callable[[], Any], device: str, dtype: torch.dtype = torch.bfloat16, experts: bool = False
+    work: Callable[[], Any], device: str, dtype: torch.dtype = torch.bfloat16, routing: Runner | None = None
 ) -> dict[str, float]:
-    """The median of up to five runs, as many as fit in a second. The first is left out if there is time for more."""
+    """The median of up to five runs, as many as fit in a second. The first is left out if there is time for more.
+
+    For a model with experts, `routing` is the runner that `work` uses.
+    """
     before, runs = ceilings(device, dtype), []
     # A GPU's first run compiles, and says nothing of the second's length.
     while len(runs) < 1 + (device == "cuda") or (len(runs) < 6 and sum(runs) < (0.2 if device == "cuda" else 0.7)):
         with _metered(device) as passes:
             runs.append(seconds(work))
     took, rates = float(np.median(runs[1:] or runs)), np.mean([before, ceilings(device, dtype)], 0)
-    routed = experts_work(work, device) if experts else []
+    routed = experts_work(work, routing) if routing else []
     floor = float((np.array([part for _, parts in passes for part in parts()] + routed) / rates).max(1).sum())
     counts = {"steps": sum(rows > 0 for rows, _ in passes), "rows": sum(rows for rows, _ in passes)}
     machine = {"GB/s": rates[0] / 1e9, "GFLOP/s": rates[1] / 1e9}

@@ -124,15 +124,17 @@ def test_variant(figures, bench, monkeypatch, variant, phase):
     engine = bench.engine(*which)
     ids = random_ids(2048 if bench.device == "cuda" else 256)
     prompt, tokens = (ids, 1) if phase == "prefill" else (engine.prefill(ids[:64]), 2 * ANSWER)
-    work = partial(engine.generate, [prompt], tokens, **VARIED if variant == EXPERTS else {})
-    figures(partial(beside_floor, work, bench.device, engine.dtype, variant == EXPERTS))
+    decoding, routing = (VARIED, engine.scheduler.runner) if variant == EXPERTS else ({}, None)
+    work = partial(engine.generate, [prompt], tokens, **decoding)
+    figures(partial(beside_floor, work, bench.device, engine.dtype, routing))
 
 
 @pytest.mark.parametrize("sequences", [8, 64])
 def test_experts_decoding_a_batch(figures, bench, sequences):
     engine = bench.engine("other", EXPERTS)
     prompts = [engine.prefill(random_ids(PROMPT, seed)) for seed in range(sequences)]
-    figures(partial(beside_floor, partial(engine.generate, prompts, ANSWER, **VARIED), bench.device, experts=True))
+    work = partial(engine.generate, prompts, ANSWER, **VARIED)
+    figures(partial(beside_floor, work, bench.device, routing=engine.scheduler.runner))
 
 
 @pytest.mark.parametrize(("call", "length"), [("forward", 20), ("forward", 8000), ("edit", 128), ("generate", 20)])

@@ -1,4 +1,4 @@
-// Routed experts: choosing them, and mixing their results. Their products are matmul.h's, a block for each expert.
+// Routed experts: choosing them, and mixing their results. Their products are those of any matrix: see Rows.
 
 // Takes the row's largest logits one by one. Whatever they hold, NaN included, the experts are real and distinct.
 INLINE void choose_experts(const Route& op, Int row) {
@@ -40,19 +40,36 @@ void route(const Route& op, Worker& worker) {
 
 void routed(const Routed& op, Worker& worker) {
     const Rows rows(op.routes, op.repeat);
-    if (op.gated) gated(op.product, op.gelu, rows, worker);
-    else project(op.product, rows, worker);
+    if (op.way == Routed::Way::plain) project(op.product, rows, worker);
+    else if (op.way == Routed::Way::back) back_project(op.product, rows, worker);
+    else gated(op.product, op.way == Routed::Way::gelu, rows, worker);
 }
 
-void mix_norm(const MixNorm& op, Worker& worker) {
+void mix(const Mix& op, Worker& worker) {
     for (Int row; (row = worker.claim(op.rows)) >= 0;) {
-        float* delta = op.out + row * op.hidden;
-        std::fill_n(delta, op.hidden, 0.f);
+        float* out = op.out + row * op.hidden;
+        if (op.onto) std::copy_n(op.onto + row * op.hidden, op.hidden, out);
+        else std::fill_n(out, op.hidden, 0.f);
         for (Int pair = row * op.routes.chosen; pair < (row + 1) * op.routes.chosen; ++pair) {
             if (op.routes.experts[pair] < 0) continue;
             const float share = op.routes.shares[pair], *x = op.x + pair * op.hidden;
-            for (Int i = 0; i < op.hidden; ++i) delta[i] += share * x[i];
+            for (Int i = 0; i < op.hidden; ++i) out[i] += share * x[i];
         }
-        join(delta, op.hidden, op.before_add, op.residual + row * op.hidden, op.norm);
+    }
+}
+
+void back_route(const BackRoute& op, Worker& worker) {
+    for (Int row; (row = worker.claim(op.rows)) >= 0;) {
+        float *out = op.out + row * op.routes.count, mean = 0;
+        std::fill_n(out, op.routes.count, 0.f);
+        for (Int pair = row * op.routes.chosen; pair < (row + 1) * op.routes.chosen; ++pair) {
+            if (op.routes.experts[pair] < 0) continue;
+            const float *gradient = op.gradient + row * op.hidden, *x = op.x + pair * op.hidden;
+            Floats sum{};
+            for (Int i = 0; i < op.hidden; i += LANES)
+                sum = fused(load_some(gradient + i, op.hidden - i, 0), load_some(x + i, op.hidden - i, 0), sum);
+            mean += op.routes.shares[pair] * (out[op.routes.experts[pair]] = total(sum));
+        }
+        for (Int i = 0; i < op.routes.count; ++i) out[i] = op.chances[row * op.routes.count + i] * (out[i] - mean);
     }
 }

@@ -20,11 +20,12 @@ void run(const Op& op, Worker& worker) {
         case Kind::add_norm: return add_norm(op.add_norm, worker);
         case Kind::logits: return project(op.logits.product, Rows(op.logits.product, op.logits.picks), worker);
         case Kind::tap: return tap(op.tap, worker);
+        case Kind::add_branch: return add_branch(op.add_branch, worker);
         case Kind::route: return route(op.route, worker);
         case Kind::routed: return routed(op.routed, worker);
-        case Kind::mix_norm: return mix_norm(op.mix_norm, worker);
-        case Kind::back:
-            return with_type(op.back.weight, [&](auto* weight) { back_project(op.back, weight, worker); });
+        case Kind::mix: return mix(op.mix, worker);
+        case Kind::back_route: return back_route(op.back_route, worker);
+        case Kind::back: return back_project(op.back, Rows(op.back), worker);
         case Kind::top_k: return top_k(op.top_k, worker);
         case Kind::sample: return sample(op.sample, worker);
         case Kind::noise: return noise(op.noise, worker);

@@ -80,6 +80,12 @@ struct AddNorm {
     float* residual;
 };
 
+struct AddBranch {
+    Norm before_add, norm;
+    Int rows, hidden;
+    float *delta, *residual;  // `delta` becomes the new residual's norm
+};
+
 struct Logits {
     Product product;
     const int32_t* picks;  // the rows of x
@@ -113,15 +119,22 @@ struct Route {
 struct Routed {
     Product product;  // its rows are pairs, and its weight holds a matrix for each expert
     Routes routes;
-    Int repeat, gated, gelu;  // `repeat` pairs read each row of x
+    Int repeat;  // pairs that read each row of x
+    enum class Way : Int { plain, silu, gelu, back } way;
 };
 
-struct MixNorm {
-    const float* x;
+struct Mix {
+    const float *x, *onto;  // `onto` may be null
     Routes routes;
-    Norm before_add, norm;
     Int rows, hidden;
-    float *residual, *out;
+    float* out;
+};
+
+struct BackRoute {
+    const float *gradient, *x, *chances;
+    Routes routes;
+    Int rows, hidden;
+    float* out;
 };
 
 #include "backward_program.h"
@@ -165,8 +178,8 @@ struct Spans {
 };
 
 enum class Kind : Int {
-    embed, norm, qkv, attention, gated, add_norm, logits, tap, route, routed, mix_norm, back, top_k, sample, noise,
-    backward, bounds, spans
+    embed, norm, qkv, attention, gated, add_norm, logits, tap, add_branch, route, routed, mix, back_route, back, top_k,
+    sample, noise, backward, bounds, spans
 };
 
 struct Op {
@@ -180,9 +193,11 @@ struct Op {
         AddNorm add_norm;
         Logits logits;
         Tap tap;
+        AddBranch add_branch;
         Route route;
         Routed routed;
-        MixNorm mix_norm;
+        Mix mix;
+        BackRoute back_route;
         Product back;  // x @ weight[inputs, outputs], with no scratch
         TopK top_k;
         Sample sample;

@@ -56,25 +56,27 @@ __attribute__((noinline)) void add_rows(const float* x, const W* w, Int stride, 
 // A task is a block of rows by a slab of columns. Each tile sweeps the slab of a few weight rows at a time, and
 // fetches its share of the next few.
 template <class W>
-void back_project(const Product& p, const W* weight, Worker& worker) {
-    if (!p.rows || !p.outputs) return;
-    const Groups blocks(p.rows, BLOCK_ROWS);
-    const Int most_steps = SLAB_SUMS / STEP / ceil_div(p.rows, blocks.groups);
+void back_project(const Product& p, const W* weight, const Rows& all, Worker& worker) {
+    if (all.blocks.empty() || !p.outputs) return;
+    const Int most_steps = SLAB_SUMS / STEP / all.largest;
     const Int all_steps = ceil_div(p.outputs, STEP), parts = round_up(ceil_div(all_steps, most_steps), worker.count);
     const Groups slabs(all_steps, std::max<Int>(ceil_div(all_steps, parts), LEAST_STEPS));
     // Rows that lie a multiple of 4 KiB apart, as most models' do, compete for the 8 lines of one set in L1.
     const Int row_bytes = p.outputs * sizeof(W), depth = std::min<Int>(8 * 4096 / std::gcd(row_bytes, 4096), DEPTH);
     float* sums = Worker::scratch(SLAB_SUMS);
-    for (Int task; (task = worker.claim(blocks.groups * slabs.groups)) >= 0;) {
-        const Int first = blocks.first(task / slabs.groups), start = slabs.first(task % slabs.groups) * STEP;
-        const Int steps = slabs.size(task % slabs.groups), rows = blocks.size(task / slabs.groups);
+    for (Int task; (task = worker.claim(all.blocks.size() * slabs.groups)) >= 0;) {
+        const Rows::Block& block = all.blocks[task / slabs.groups];
+        const Int start = slabs.first(task % slabs.groups) * STEP, steps = slabs.size(task % slabs.groups);
+        const Int rows = block.size;
         const Int whole = std::min(steps, (p.outputs - start) / STEP);
         const Groups tiles(rows, TILE_ROWS);
         const Int pace = ceil_div(STEP * sizeof(W), tiles.groups);
+        const float* sources[BLOCK_ROWS];
+        for (Int row = 0; row < rows; ++row) sources[row] = p.x + all.source(block.first + row) * p.inputs;
         std::fill_n(sums, rows * steps * STEP, 0.f);  // [tile, step, row of the tile, STEP]
         for (Int n = 0; n < p.inputs; n += depth) {
             const Int count = std::min(depth, p.inputs - n);
-            const W* w = weight + n * p.outputs + start;
+            const W* w = weight + (block.expert * p.inputs + n) * p.outputs + start;
             W last[DEPTH][STEP];
             if (whole < steps) {
                 std::memset(last, 0, sizeof last);
@@ -85,7 +87,7 @@ void back_project(const Product& p, const W* weight, Worker& worker) {
                 with_count<TILE_ROWS>((end = tiles.first(tile + 1)) - row, [&](auto g) {
                     float x[DEPTH * g], *own = sums + row * steps * STEP;
                     for (Int i = 0; i < count; ++i)
-                        for (int m = 0; m < g; ++m) x[i * g + m] = p.x[(first + row + m) * p.inputs + n + i];
+                        for (int m = 0; m < g; ++m) x[i * g + m] = sources[row + m][n + i];
                     add_rows<W, g>(x, w, p.outputs, count, whole, depth * row_bytes + tile * whole * pace, pace, own);
                     if (whole < steps) add_rows<W, g>(x, last[0], STEP, count, 1, 0, 0, own + whole * g * STEP);
                 });
@@ -95,6 +97,10 @@ void back_project(const Product& p, const W* weight, Worker& worker) {
             for (Int at = start; at < start + steps * STEP; at += STEP)
                 for (Int row = tiles.first(tile), end = tiles.first(tile + 1); row < end; ++row, sum += STEP)
                     store_in_order<W>(sum, std::min<Int>(STEP, p.outputs - at), p.scale,
-                                      p.out + (first + row) * p.outputs + at);
+                                      p.out + all.target(block.first + row) * p.outputs + at);
     }
+}
+
+void back_project(const Product& p, const Rows& rows, Worker& worker) {
+    with_type(p.weight, [&](auto* weight) { back_project(p, weight, rows, worker); });
 }

@@ -46,6 +46,14 @@ def _product(program: Program, x: Tensor, weight: Matrix, out: Tensor, matrices:
     return (*fields, float(weight.scale)), packed
 
 
+def _back_product(program: Program, x: Tensor, weight: Matrix, rows: int, matrices: int = 1) -> tuple[Fields, Tensor]:
+    """The fields of a Product that runs backward, and its result."""
+    inputs, outputs = _matrix("x", x)[1], _matrix("weight", weight.data)[1]
+    out, source = program.result(rows, outputs), program.activations("x", x, x.shape)
+    weights = program.typed("weight", weight.data, [matrices * inputs, outputs])
+    return (source, *weights, rows, inputs, outputs, 0, out.data_ptr(), float(weight.scale)), out
+
+
 def _cache(program: Program, layer: Attention, cache: Tensor) -> tuple[Fields, int]:
     """A Cache's fields, and its count of slots."""
     heads, kv_heads, head_dim = layer.heads, layer.kv_heads, layer.head_dim
@@ -65,6 +73,14 @@ def _routes(program: Program, routes: Routes) -> Fields:
         program.address("starts", routes.starts, [routes.count + 1], torch.int32),
         *(program.address("shares", routes.shares, [rows, chosen]), routes.count, chosen),
     )
+
+
+def _repeat(x: Tensor, routes: Routes) -> int:
+    """How many pairs read each row of `x`."""
+    rows, chosen = routes.experts.shape
+    if len(x) not in (rows, rows * chosen):
+        raise ValueError(f"x has {len(x)} rows, but the routes are for {rows}, or for their {rows * chosen} pairs")
+    return chosen if len(x) == rows else 1
 
 
 def _is_gelu(activation: Activation) -> bool:
@@ -197,6 +213,13 @@ class CpuOps(Ops):
         program.add("add_norm", *product, *norms, program.address("residual", residual, out.shape))
         return out, residual
 
+    def add_branch(self, delta: Tensor, before_add: Norm | None, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        program, shape = self._program(), _matrix("delta", delta)
+        norms = *_norm(program, "before_add", before_add, shape[1]), *_norm(program, "norm", norm, shape[1])
+        written = program.address("delta", delta, shape), program.address("residual", residual, shape)
+        program.add("add_branch", *norms, *shape, *written)
+        return delta, residual
+
     def route(self, x: Tensor, router: Router, positions: Tensor | None = None) -> Routes:
         program, rows, count, chosen = self._program(), len(x), len(router.weight), router.chosen
         if not 0 < chosen <= count:
@@ -210,27 +233,36 @@ class CpuOps(Ops):
         return routes
 
     def routed(self, x: Tensor, weight: Matrix, routes: Routes, activation: Activation | None = None) -> Tensor:
-        program, pairs, matrices = self._program(), len(routes.order), routes.count * (2 if activation else 1)
-        if len(x) not in (len(routes.experts), pairs):
-            raise ValueError(f"x has {len(x)} rows, but the routes are for {len(routes.experts)}, or {pairs} pairs")
-        out = program.result(pairs, len(weight) // matrices)
+        program, matrices = self._program(), routes.count * (2 if activation else 1)
+        out = program.result(len(routes.order), len(weight) // matrices)
         product, _packed = _product(program, x, weight, out, matrices)
-        gating = (True, _is_gelu(activation)) if activation else (False, False)
-        program.add("routed", *product, *_routes(program, routes), pairs // max(len(x), 1), *gating)
+        way = 1 + _is_gelu(activation) if activation else 0
+        program.add("routed", *product, *_routes(program, routes), _repeat(x, routes), way)
         return out
 
-    def mix_norm(
-        self, x: Tensor, routes: Routes, before_add: Norm | None, residual: Tensor, norm: Norm
-    ) -> tuple[Tensor, Tensor]:
-        program, rows, hidden = self._program(), len(routes.experts), _matrix("x", x)[1]
-        out = program.result(rows, hidden)
+    def back_routed(self, x: Tensor, weight: Matrix, routes: Routes) -> Tensor:
+        program = self._program()
+        product, out = _back_product(program, x, weight, len(routes.order), routes.count)
+        program.add("routed", *product, *_routes(program, routes), _repeat(x, routes), 3)
+        return out
+
+    def mix(self, x: Tensor, routes: Routes, onto: Tensor | None = None) -> Tensor:
+        program, shape = self._program(), (len(routes.experts), _matrix("x", x)[1])
+        out, source = program.result(*shape), program.activations("x", x, [len(routes.order), shape[1]])
+        start = 0 if onto is None else program.activations("onto", onto, shape)
+        program.add("mix", source, start, *_routes(program, routes), *shape, out.data_ptr())
+        return out
+
+    def back_route(self, gradient: Tensor, x: Tensor, routes: Routes) -> Tensor:
+        program, shape = self._program(), (len(routes.experts), _matrix("x", x)[1])
+        out = program.result(shape[0], routes.count)
         program.add(
-            "mix_norm",
-            *(program.activations("x", x, [len(routes.order), hidden]), *_routes(program, routes)),
-            *(*_norm(program, "before_add", before_add, hidden), *_norm(program, "norm", norm, hidden)),
-            *(rows, hidden, program.address("residual", residual, out.shape), out.data_ptr()),
+            "back_route",
+            program.activations("gradient", gradient, shape),
+            program.activations("x", x, [len(routes.order), shape[1]]),
+            *(program.address("chances", routes.chances, out.shape), *_routes(program, routes), *shape, out.data_ptr()),
         )
-        return out, residual
+        return out
 
     def logits(self, x: Tensor, rows: Tensor, weight: Matrix) -> Tensor:
         program = self._program()
@@ -258,10 +290,9 @@ class CpuOps(Ops):
         return self.logits(x, torch.arange(len(x), dtype=torch.int32, device="cpu"), weight)
 
     def back_project(self, x: Tensor, weight: Matrix) -> Tensor:
-        program, (rows, inputs), outputs = self._program(), _matrix("x", x), _matrix("weight", weight.data)[1]
-        out, source = program.result(rows, outputs), program.activations("x", x, x.shape)
-        weights = program.typed("weight", weight.data, [inputs, outputs])
-        program.add("back", source, *weights, rows, inputs, outputs, 0, out.data_ptr(), float(weight.scale))
+        program = self._program()
+        product, out = _back_product(program, x, weight, len(x))
+        program.add("back", *product)
         return out
 
     def top_k(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -34,9 +34,14 @@ def activated(gate_up: Tensor, activation: Activation) -> Tensor:
     return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
 
 
-def joined(delta: Tensor, before_add: Norm | None, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-    residual = residual + (rms_norm(delta, before_add) if before_add else delta)
-    return rms_norm(residual, norm).to(norm.weight.dtype), residual
+def _by_expert(
+    multiply: Callable[[Tensor, Matrix], Tensor], x: Tensor, weight: Matrix, routes: Routes, width: int
+) -> Tensor:
+    out, repeat = x.new_zeros(len(routes.order), width, dtype=torch.float32), len(routes.order) // len(x)
+    for matrix, (start, end) in zip(weight.data.chunk(routes.count), pairwise(routes.starts.tolist()), strict=True):
+        if len(pairs := routes.order[start:end].long()):
+            out[pairs] = multiply(x[pairs // repeat], Matrix(matrix))
+    return out
 
 
 def rotated_qkv(x: Tensor, layer: Attention, lines: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -141,7 +146,12 @@ class Ops:
         self, x: Tensor, weight: Matrix, before_add: Norm | None, residual: Tensor, norm: Norm
     ) -> tuple[Tensor, Tensor]:
         """Add the projection of `x` to the residual: (its norm, the new residual). May overwrite `residual`."""
-        return joined(product(x, weight), before_add, residual, norm)
+        return self.add_branch(product(x, weight), before_add, residual, norm)
+
+    def add_branch(self, delta: Tensor, before_add: Norm | None, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        """What `add_norm` does after its product `delta`, which is fp32 and may be overwritten too."""
+        residual = residual + (rms_norm(delta, before_add) if before_add else delta)
+        return rms_norm(residual, norm).to(norm.weight.dtype), residual
 
     def route(self, x: Tensor, router: Router, positions: Tensor | None = None) -> Routes:
         """A row at position -1 is padding, and gets no experts. One that holds NaN gets any, with NaN for shares."""
@@ -161,19 +171,23 @@ class Ops:
 
         `x` has a row for each row, or for each pair. Only the chosen experts are read; padding's pairs are unspecified.
         """
-        matrices, repeat = weight.data.chunk(routes.count), len(routes.order) // len(x)
-        out = x.new_zeros(len(routes.order), len(matrices[0]), dtype=torch.float32)
-        for matrix, (start, end) in zip(matrices, pairwise(routes.starts.tolist()), strict=True):
-            if len(pairs := routes.order[start:end].long()):
-                out[pairs] = product(x[pairs // repeat], Matrix(matrix))
+        out = _by_expert(product, x, weight, routes, len(weight) // routes.count)
         return activated(out, activation).to(x.dtype) if activation else out
 
-    def mix_norm(
-        self, x: Tensor, routes: Routes, before_add: Norm | None, residual: Tensor, norm: Norm
-    ) -> tuple[Tensor, Tensor]:
-        """As `add_norm`, but a row gains its pairs of `x` [T * chosen, H] by their shares. Padding gains nothing."""
+    def back_routed(self, x: Tensor, weight: Matrix, routes: Routes) -> Tensor:
+        """As `routed`, with the product of `back_project`."""
+        return _by_expert(self.back_project, x, weight, routes, weight.inputs)
+
+    def mix(self, x: Tensor, routes: Routes, onto: Tensor | None = None) -> Tensor:
+        """[T, H] fp32: `onto`, plus each row's pairs of `x` [T * chosen, H] by their shares. Padding has no pairs."""
         terms = x.unflatten(0, routes.shares.shape) * routes.shares[..., None]
-        return joined(terms.where(routes.experts[..., None] >= 0, 0.0).sum(1), before_add, residual, norm)
+        return terms.where(routes.experts[..., None] >= 0, 0.0).sum(1) + (0 if onto is None else onto)
+
+    def back_route(self, gradient: Tensor, x: Tensor, routes: Routes) -> Tensor:
+        """[T, E]: the gradient at the router's logits, from that at `mix(x, routes)`."""
+        at_shares = (x.unflatten(0, routes.shares.shape) * gradient[:, None]).sum(2).where(routes.experts >= 0, 0.0)
+        at_chances = torch.zeros_like(routes.chances).scatter(1, routes.experts.clamp(min=0).long(), at_shares)
+        return routes.chances * (at_chances - (at_shares * routes.shares).sum(1, keepdim=True))
 
     def tap(
         self, stream: Tensor, codes: Tensor, vectors: Tensor, read: bool, norm: Norm | None, x: Tensor

@@ -26,6 +26,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from latentfuse.model.blocks import build_weights
 from latentfuse.model.decoder import Decoder
+from latentfuse.model.experts import Experts
 from latentfuse.model.spec import read_spec
 from latentfuse_kernels.arguments import Draws, Layout
 from latentfuse_kernels.gpu import BUCKETS
@@ -58,6 +59,9 @@ def launch_everything(ops, decoder, rows):
     cache, positions = empty(2, spec.kv_heads, 1000, spec.head_dim), np.arange(rows, dtype=np.int32)
     residual = ops.embed(ints, weights.embedding, reals, spec.input_scale)
     x = decoder.forward(residual, ops, attend)
+    if isinstance(experts := weights.layers[-1].mlp, Experts):
+        routes = ops.route(x, experts.router, ints)
+        ops.back_route(residual, ops.back_routed(residual, experts.down, routes), routes)
     ops.tap(residual, ints, reals, True, norm, x)
     ops.tap(x, ints, reals, False, None, x)
     logits = ops.logits(x, ints[: BUCKETS[-1]], weights.head)

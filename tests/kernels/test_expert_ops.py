@@ -32,7 +32,7 @@ def twins(dtype, count=5, chosen=2, normalise=True):
 
 
 def ops_of(backend):
-    return SimpleNamespace(**{name: partial(backend, name) for name in ("route", "routed", "mix_norm")})
+    return SimpleNamespace(**{name: partial(backend, name) for name in ("route", "routed", "mix", "add_branch")})
 
 
 def output(backend, experts, x, positions=None):

@@ -39,4 +39,4 @@ class Experts:
         """As `Mlp.add_to`. With `positions`, rows of padding read no experts."""
         routes = ops.route(x, self.router, positions)
         inner = ops.routed(x, self.gate_up, routes, self.activation)
-        return ops.mix_norm(ops.routed(inner, self.down, routes), routes, before_add, residual, norm)
+        return ops.add_branch(ops.mix(ops.routed(inner, self.down, routes), routes), before_add, residual, norm)

@@ -34,6 +34,7 @@ class GpuOps(Ops):
     graph_partials = tiling.MAX_PARTIALS
 
     embed = staticmethod(embed.embed)
+    back_route = staticmethod(experts.back_route)
     top_k = staticmethod(top_k.top_k)
     sample = staticmethod(sample.sample)
     perturb = staticmethod(noise.perturb)
@@ -125,16 +126,20 @@ class GpuOps(Ops):
     ) -> tuple[Tensor, Tensor]:
         return add_norm(self._project(x, weight), before_add, residual, norm, self.target), residual
 
+    def add_branch(self, delta: Tensor, before_add: Norm | None, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        return add_norm(delta[None], before_add, residual, norm, self.target), residual
+
     def route(self, x: Tensor, router: Router, positions: Tensor | None = None) -> Routes:
         return experts.route(self._project(x, router.weight), router, positions, self.target)
 
     def routed(self, x: Tensor, weight: Matrix, routes: Routes, activation: Activation | None = None) -> Tensor:
         return experts.routed(x, weight.data, routes, activation, self.target)
 
-    def mix_norm(
-        self, x: Tensor, routes: Routes, before_add: Norm | None, residual: Tensor, norm: Norm
-    ) -> tuple[Tensor, Tensor]:
-        return add_norm(experts.mix(x, routes, self.target)[None], before_add, residual, norm, self.target), residual
+    def back_routed(self, x: Tensor, weight: Matrix, routes: Routes) -> Tensor:
+        return experts.routed(x, weight.data, routes, None, self.target, back=True)
+
+    def mix(self, x: Tensor, routes: Routes, onto: Tensor | None = None) -> Tensor:
+        return experts.mix(x, routes, onto, self.target)
 
     def logits(self, x: Tensor, rows: Tensor, weight: Matrix) -> Tensor:
         vocabulary = len(weight)

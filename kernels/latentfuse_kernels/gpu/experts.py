@@ -98,6 +98,7 @@ def _routed(
     K: tl.constexpr,
     REPEAT: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    BACK: tl.constexpr,
     BLOCK_E: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -117,17 +118,23 @@ def _routed(
     live = m < tl.load(starts_ptr + expert + 1)
     pairs = tl.load(order_ptr + m, live, 0).to(tl.int64)
 
-    n, k = tl.minimum(tile_n * BLOCK_N + tl.arange(0, BLOCK_N), N - 1), tl.arange(0, BLOCK_K)
+    n, k = tile_n * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
+    real = n < N
     if ACTIVATION is not None:  # gate and up rows alternate in a tile
         n = n // 2 + n % 2 * (N // 2)
-    w_ptrs = w_ptr + expert.to(tl.int64) * (N * K) + n[:, None] * K + k[None, :]
+    STRIDE: tl.constexpr = N if BACK else 1  # of the weights, along K
+    w_ptrs = w_ptr + expert.to(tl.int64) * (N * K) + n[:, None] * (1 if BACK else K) + k[None, :] * STRIDE
     x_ptrs = x_ptr + (pairs // REPEAT)[None, :] * K + k[:, None]
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for first in range(0, K, BLOCK_K):
         inside = (first + k < K) | (K % BLOCK_K == 0)
-        w = tl.load(w_ptrs + first, inside[None, :], 0.0)
+        w = tl.load(w_ptrs + first * STRIDE, real[:, None] & inside[None, :], 0.0)
         x = tl.load(x_ptrs + first, inside[:, None] & live[None, :], 0.0)
-        total = tl.dot(w, x, total, input_precision="ieee")
+        if BACK and w.dtype == tl.float16:  # a gradient can lie far outside its range, so each row is scaled
+            unit = tl.maximum(tl.max(tl.abs(x), 0, keep_dims=True) * 2.0**-15, 2.0**-120)
+            total = tl.fma(tl.dot(w, (x / unit).to(tl.float16)), unit, total)
+        else:
+            total = tl.dot(w, x.to(w.dtype), total, input_precision="ieee")
 
     result = activated(tl.trans(total), ACTIVATION)
     WIDTH: tl.constexpr = N if ACTIVATION is None else N // 2
@@ -135,14 +142,16 @@ def _routed(
     tl.store(out_ptr + pairs[:, None] * WIDTH + columns[None, :], result, live[:, None] & (columns < WIDTH)[None, :])
 
 
-def routed(x: Tensor, weight: Tensor, routes: Routes, activation: str | None, target: Target) -> Tensor:
+def routed(
+    x: Tensor, weight: Tensor, routes: Routes, activation: str | None, target: Target, back: bool = False
+) -> Tensor:
     pairs, count = len(routes.order), routes.count
-    n, k = len(weight) // count, weight.shape[1]
+    n, k = (weight.shape[1] if back else len(weight) // count), x.shape[1]
     out = x.new_empty(pairs, n // 2) if activation else x.new_empty(pairs, n, dtype=torch.float32)
     # Room for twice an expert's even share of the pairs, so that few experts are read twice.
-    block_m = min(max(triton.next_power_of_2(2 * pairs // count), 16), 128 if weight.itemsize == 2 else 64)
-    block_n, block_k = max(block_m, 64), 32 if weight.itemsize == 4 else 128 if block_m <= 32 else 64
-    room = target.shared_bytes // (2 if block_m <= 64 else 1) - 4096  # small tiles share a multiprocessor
+    block_m = min(max(triton.next_power_of_2(2 * pairs // count), 16), 128 if x.itemsize == 2 else 64)
+    block_n, block_k = max(block_m, 64), 32 if weight.itemsize == 4 else 128 if block_m <= 32 and not back else 64
+    room = target.shared_bytes // (2 if block_m <= 64 else 1) - 1024  # small tiles share a multiprocessor
     # At most this many tiles: each expert that is chosen may leave one nearly empty.
     _routed[triton.cdiv(n, block_n), (pairs + min(pairs, count) * (block_m - 1)) // block_m](
         *(x, weight, out, routes.order, routes.starts),
@@ -151,12 +160,15 @@ def routed(x: Tensor, weight: Tensor, routes: Routes, activation: str | None, ta
         K=k,
         REPEAT=pairs // len(x),
         ACTIVATION=activation,
+        BACK=back,
         BLOCK_E=triton.next_power_of_2(count),
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         BLOCK_K=block_k,
         num_warps=block_n // 16,
-        num_stages=min(room // ((block_m + block_n) * block_k * weight.itemsize), 5 if weight.itemsize == 2 else 2),
+        num_stages=min(
+            room // ((block_m * x.itemsize + block_n * weight.itemsize) * block_k), 5 if weight.itemsize == 2 else 2
+        ),
         **target.overlap,
     )
     return out
@@ -165,6 +177,7 @@ def routed(x: Tensor, weight: Tensor, routes: Routes, activation: str | None, ta
 @triton.jit
 def _mix(
     x_ptr: tl.tensor,
+    onto_ptr: tl.tensor,
     experts_ptr: tl.tensor,
     shares_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -180,14 +193,46 @@ def _mix(
     for place in tl.static_range(CHOSEN):
         pair = row * CHOSEN + place
         total = tl.fma(tl.load(shares_ptr + pair), tl.load(x_ptr + pair * H + columns, columns < H, 0.0), total)
-    tl.store(out_ptr + row * H + columns, tl.where(tl.load(experts_ptr + row * CHOSEN) < 0, 0.0, total), columns < H)
+    total = tl.where(tl.load(experts_ptr + row * CHOSEN) < 0, 0.0, total)
+    if onto_ptr is not None:
+        total += tl.load(onto_ptr + row * H + columns, columns < H, 0.0)
+    tl.store(out_ptr + row * H + columns, total, columns < H)
 
 
-def mix(x: Tensor, routes: Routes, target: Target) -> Tensor:
-    """[T, H]: the sum of each row's pairs of `x`, by their shares."""
+def mix(x: Tensor, routes: Routes, onto: Tensor | None, target: Target) -> Tensor:
     (rows, chosen), hidden = routes.experts.shape, x.shape[1]
     out = x.new_empty(rows, hidden)
     _mix[rows, triton.cdiv(hidden, 512)](
-        x, routes.experts, routes.shares, out, H=hidden, CHOSEN=chosen, BLOCK=512, **target.overlap
+        x, onto, routes.experts, routes.shares, out, H=hidden, CHOSEN=chosen, BLOCK=512, **target.overlap
     )
+    return out
+
+
+@triton.jit
+def _back_route(
+    gradient_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    experts_ptr: tl.tensor,
+    chances_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    H: tl.constexpr,
+    E: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+) -> None:
+    row, columns, e = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_H), tl.arange(0, BLOCK_E)
+    gradient, at_chances = tl.load(gradient_ptr + row * H + columns, columns < H, 0.0), tl.zeros((BLOCK_E,), tl.float32)
+    for place in range(CHOSEN):
+        pair = row * CHOSEN + place
+        at_share = tl.sum(gradient * tl.load(x_ptr + pair * H + columns, columns < H, 0.0))
+        at_chances = tl.where(e == tl.load(experts_ptr + pair), at_share, at_chances)
+    chances = tl.load(chances_ptr + row * E + e, e < E, 0.0)
+    tl.store(out_ptr + row * E + e, chances * (at_chances - tl.sum(at_chances * chances)), e < E)
+
+
+def back_route(gradient: Tensor, x: Tensor, routes: Routes) -> Tensor:
+    (rows, chosen), sizes, out = routes.experts.shape, (x.shape[1], routes.count), torch.empty_like(routes.chances)
+    blocks = map(triton.next_power_of_2, sizes)
+    _back_route[(rows,)](gradient, x, routes.experts, routes.chances, out, *sizes, chosen, *blocks)
     return out

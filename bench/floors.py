@@ -83,7 +83,7 @@ def experts_work(work: Callable[[], Any], runner: Runner) -> list[tuple[float, f
     original, parts = runner.ops.routed, []
 
     def routed(x, weight, routes, *rest):
-        share = weight.nbytes / routes.count
+        share = weight.nbytes / routes.expert_count
         operations = 2 * int(routes.starts[-1]) * share / weight.data.itemsize
         parts.append((int(routes.starts.diff().count_nonzero()) * share, operations))
         return original(x, weight, routes, *rest)

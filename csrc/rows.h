@@ -33,13 +33,16 @@ void embed(const Embed& op, const W* table, Worker& worker) {
     }
 }
 
+// Adds a branch's `delta` to a row of the residual stream, and puts that row's norm in its place.
+INLINE void join(float* delta, Int hidden, const Norm& before_add, float* residual, const Norm& norm) {
+    if (before_add.weight.data) rms_norm(delta, hidden, before_add, delta);
+    for (Int i = 0; i < hidden; ++i) residual[i] += delta[i];
+    rms_norm(residual, hidden, norm, delta);
+}
+
 void add_branch(const AddBranch& op, Worker& worker) {
-    for (Int row; (row = worker.claim(op.rows)) >= 0;) {
-        float *delta = op.delta + row * op.hidden, *residual = op.residual + row * op.hidden;
-        if (op.before_add.weight.data) rms_norm(delta, op.hidden, op.before_add, delta);
-        for (Int i = 0; i < op.hidden; ++i) residual[i] += delta[i];
-        rms_norm(residual, op.hidden, op.norm, delta);
-    }
+    for (Int row; (row = worker.claim(op.rows)) >= 0;)
+        join(op.delta + row * op.hidden, op.hidden, op.before_add, op.residual + row * op.hidden, op.norm);
 }
 
 void add_norm(const AddNorm& op, Worker& worker) {

@@ -1,7 +1,7 @@
 """What the ops take besides plain tensors. T is a step's rows, H the hidden size and D a head's."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,8 +53,7 @@ class Router:
     normalise: bool  # the softmax is over the chosen experts alone, so that their shares add up to 1
 
 
-@dataclass(frozen=True)
-class Routes:
+class Routes(NamedTuple):
     """What `Ops.route` chose. A pair is a row with one of its experts, and is numbered `row * chosen + place`."""
 
     experts: Tensor  # [T, chosen] int32, best first; -1 in a row of padding
@@ -64,7 +63,7 @@ class Routes:
     chances: Tensor  # [T, E] fp32: the softmax, from which the shares are taken
 
     @property
-    def count(self) -> int:
+    def expert_count(self) -> int:
         return len(self.starts) - 1
 
 

@@ -70,8 +70,8 @@ def _routes(program: Program, routes: Routes) -> Fields:
     return (
         program.address("experts", routes.experts, [rows, chosen], torch.int32),
         program.address("order", routes.order, [rows * chosen], torch.int32),
-        program.address("starts", routes.starts, [routes.count + 1], torch.int32),
-        *(program.address("shares", routes.shares, [rows, chosen]), routes.count, chosen),
+        program.address("starts", routes.starts, [routes.expert_count + 1], torch.int32),
+        *(program.address("shares", routes.shares, [rows, chosen]), routes.expert_count, chosen),
     )
 
 
@@ -233,7 +233,7 @@ class CpuOps(Ops):
         return routes
 
     def routed(self, x: Tensor, weight: Matrix, routes: Routes, activation: Activation | None = None) -> Tensor:
-        program, matrices = self._program(), routes.count * (2 if activation else 1)
+        program, matrices = self._program(), routes.expert_count * (2 if activation else 1)
         out = program.result(len(routes.order), len(weight) // matrices)
         product, _packed = _product(program, x, weight, out, matrices)
         way = 1 + _is_gelu(activation) if activation else 0
@@ -242,7 +242,7 @@ class CpuOps(Ops):
 
     def back_routed(self, x: Tensor, weight: Matrix, routes: Routes) -> Tensor:
         program = self._program()
-        product, out = _back_product(program, x, weight, len(routes.order), routes.count)
+        product, out = _back_product(program, x, weight, len(routes.order), routes.expert_count)
         program.add("routed", *product, *_routes(program, routes), _repeat(x, routes), 3)
         return out
 
@@ -255,7 +255,7 @@ class CpuOps(Ops):
 
     def back_route(self, gradient: Tensor, x: Tensor, routes: Routes) -> Tensor:
         program, shape = self._program(), (len(routes.experts), _matrix("x", x)[1])
-        out = program.result(shape[0], routes.count)
+        out = program.result(shape[0], routes.expert_count)
         program.add(
             "back_route",
             program.activations("gradient", gradient, shape),

@@ -34,11 +34,18 @@ def activated(gate_up: Tensor, activation: Activation) -> Tensor:
     return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
 
 
+def joined(delta: Tensor, before_add: Norm | None, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    residual = residual + (rms_norm(delta, before_add) if before_add else delta)
+    return rms_norm(residual, norm).to(norm.weight.dtype), residual
+
+
 def _by_expert(
     multiply: Callable[[Tensor, Matrix], Tensor], x: Tensor, weight: Matrix, routes: Routes, width: int
 ) -> Tensor:
     out, repeat = x.new_zeros(len(routes.order), width, dtype=torch.float32), len(routes.order) // len(x)
-    for matrix, (start, end) in zip(weight.data.chunk(routes.count), pairwise(routes.starts.tolist()), strict=True):
+    for matrix, (start, end) in zip(
+        weight.data.chunk(routes.expert_count), pairwise(routes.starts.tolist()), strict=True
+    ):
         if len(pairs := routes.order[start:end].long()):
             out[pairs] = multiply(x[pairs // repeat], Matrix(matrix))
     return out
@@ -150,8 +157,7 @@ class Ops:
 
     def add_branch(self, delta: Tensor, before_add: Norm | None, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         """What `add_norm` does after its product `delta`, which is fp32 and may be overwritten too."""
-        residual = residual + (rms_norm(delta, before_add) if before_add else delta)
-        return rms_norm(residual, norm).to(norm.weight.dtype), residual
+        return joined(delta, before_add, residual, norm)
 
     def route(self, x: Tensor, router: Router, positions: Tensor | None = None) -> Routes:
         """A row at position -1 is padding, and gets no experts. One that holds NaN gets any, with NaN for shares."""
@@ -171,7 +177,7 @@ class Ops:
 
         `x` has a row for each row, or for each pair. Only the chosen experts are read; padding's pairs are unspecified.
         """
-        out = _by_expert(product, x, weight, routes, len(weight) // routes.count)
+        out = _by_expert(product, x, weight, routes, len(weight) // routes.expert_count)
         return activated(out, activation).to(x.dtype) if activation else out
 
     def back_routed(self, x: Tensor, weight: Matrix, routes: Routes) -> Tensor:

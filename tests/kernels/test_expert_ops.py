@@ -2,19 +2,20 @@
 
 # ruff: noqa: F811
 
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
-from types import SimpleNamespace
 
+import no_gpu
 import pytest
 import tiny
 import torch
-from test_ops import REFERENCE, TOLERANCE, backend, dtype, norm, poisoned_buffers  # noqa: F401
+from test_ops import REFERENCE, TOLERANCE, backend, convert, dtype, norm, poisoned_buffers  # noqa: F401
 from tiny import error
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
 from latentfuse.model.experts import Experts
 from latentfuse_kernels.arguments import Router
+from latentfuse_kernels.backward import GradientOps, gradient_ops_for
 from latentfuse_kernels.cpu import CpuOps
 from latentfuse_kernels.matrix import Matrix
 
@@ -31,15 +32,26 @@ def twins(dtype, count=5, chosen=2, normalise=True):
     return Experts(Router(router, chosen, normalise), gate_up, down, "silu"), block
 
 
-def ops_of(backend):
-    return SimpleNamespace(**{name: partial(backend, name) for name in ("route", "routed", "mix", "add_branch")})
+def add_to(backend, ops, experts, x, *others):
+    experts, *arguments = (
+        convert(it, lambda t: t.to(backend.device)) for it in (experts, backend.activation(x), *others)
+    )
+    with no_gpu.as_on_cuda() if backend.interpreted else nullcontext():
+        return [it.cpu() for it in experts.add_to(ops, *arguments)]
 
 
-def output(backend, experts, x, positions=None):
-    zeros = torch.zeros(x.shape)
-    return experts.add_to(ops_of(backend), backend.activation(x), None, zeros, norm(HIDDEN, x.dtype), positions)[
-        1
-    ].cpu()
+def output(backend, experts, x, positions=None, ops=None):
+    return add_to(
+        backend, ops or backend.ops, experts, x, None, torch.zeros(x.shape), norm(HIDDEN, x.dtype), positions
+    )[1]
+
+
+def pulled_back(backend, experts, x, gradient, positions=None, ops=None):
+    ops = ops or gradient_ops_for(backend.ops)
+    ops.kept = []
+    output(backend, experts, x, positions, ops)
+    on_device = convert(experts, lambda t: t.to(backend.device))
+    return on_device.backward(ops, gradient.to(backend.device), ops.kept[:-1]).cpu()  # the last is the stream
 
 
 @pytest.mark.parametrize(
@@ -54,8 +66,21 @@ def test_equals_transformers(backend, dtype, rows, count, chosen, normalise):
     before, after = norm(HIDDEN, dtype, 1.0) if rows == 19 else None, norm(HIDDEN, dtype)
     delta = block(x.float()[None])[0]
     stream = residual + (REFERENCE.norm(delta, before) if before else delta)
-    found = experts.add_to(ops_of(backend), backend.activation(x), before, residual, after)
+    found = add_to(backend, backend.ops, experts, x, before, residual, after)
     assert max(error(found[0], REFERENCE.norm(stream, after)), error(found[1], stream)) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize(("rows", "chosen", "normalise"), [(2, 1, False), (4, 3, True), (300, 5, False)])
+def test_the_gradient_is_autograds_at_any_scale(backend, dtype, rows, chosen, normalise):
+    if rows > 4 and backend.interpreted:
+        pytest.skip("too slow in Triton's interpreter")
+    (experts, block), x = twins(dtype, 5, chosen, normalise), torch.randn(rows, HIDDEN).to(dtype)
+    scales, gradient = torch.logspace(-20, 20, rows)[:, None], torch.randn(rows, HIDDEN)
+    expected = torch.autograd.functional.vjp(block, x.float()[None], gradient[None])[1][0]
+    positions = torch.arange(rows, dtype=torch.int32) - 1
+    for ops in (None, GradientOps()):
+        found = pulled_back(backend, experts, x, gradient * scales, positions, ops) / scales
+        assert error(found[1:], expected[1:]) < 2 * TOLERANCE[dtype] and not found[0].any()
 
 
 def test_routes_equal_the_references_and_ties_go_to_the_lowest_expert(backend):
@@ -94,10 +119,12 @@ def test_a_rows_bits_are_its_own(backend, dtype):
     if backend.interpreted:
         pytest.skip("the interpreter's products are numpy's, whose rounding depends on the tile")
     experts, x = twins(dtype, 3)[0], torch.randn(backend.ops.invariant_rows or 700, HIDDEN).to(dtype)
-    whole = output(backend, experts, x)
+    gradient = torch.randn(x.shape)
+    whole, back = output(backend, experts, x), pulled_back(backend, experts, x, gradient)
     for threads, rows in enumerate([slice(0, 1), slice(5, 7), slice(9, 14), slice(20, 49), slice(1, None)], 1):
         torch.set_num_threads(threads)
         assert torch.equal(output(backend, experts, x[rows]), whole[rows])
+        assert torch.equal(pulled_back(backend, experts, x[rows], gradient[rows]), back[rows])
 
 
 def test_a_captured_program_routes_anew_each_time():

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from latentfuse_kernels import Ops
-from latentfuse_kernels.arguments import Activation, Norm, Router
+from latentfuse_kernels.arguments import Activation, Norm, Router, Routes
+from latentfuse_kernels.backward import GradientOps
 from latentfuse_kernels.matrix import Matrix
 
 
@@ -38,5 +39,18 @@ class Experts:
     ) -> tuple[Tensor, Tensor]:
         """As `Mlp.add_to`. With `positions`, rows of padding read no experts."""
         routes = ops.route(x, self.router, positions)
-        inner = ops.routed(x, self.gate_up, routes, self.activation)
-        return ops.add_branch(ops.mix(ops.routed(inner, self.down, routes), routes), before_add, residual, norm)
+        if isinstance(ops, GradientOps):
+            both = ops.routed(x, self.gate_up, routes)
+            results = ops.routed(ops.activate(both, self.activation, x.dtype), self.down, routes)
+            ops.kept += both, results, *routes
+        else:
+            results = ops.routed(ops.routed(x, self.gate_up, routes, self.activation), self.down, routes)
+        return ops.add_branch(ops.mix(results, routes), before_add, residual, norm)
+
+    def backward(self, ops: GradientOps, gradient: Tensor, kept: list[Tensor]) -> Tensor:
+        """As `Mlp.backward`: through the chosen experts, and through their shares. The choice itself is a constant."""
+        routes = Routes(*[kept.pop() for _ in Routes._fields][::-1])
+        through_shares = ops.back_project(ops.back_route(gradient, kept.pop(), routes), self.router.weight)
+        # Each step is linear in the gradient, so the shares can wait for the last.
+        inner = ops.back_activate(ops.back_routed(gradient, self.down, routes), kept.pop(), self.activation)
+        return ops.mix(ops.back_routed(inner, self.gate_up, routes), routes, through_shares)

@@ -145,7 +145,7 @@ def _routed(
 def routed(
     x: Tensor, weight: Tensor, routes: Routes, activation: str | None, target: Target, back: bool = False
 ) -> Tensor:
-    pairs, count = len(routes.order), routes.count
+    pairs, count = len(routes.order), routes.expert_count
     n, k = (weight.shape[1] if back else len(weight) // count), x.shape[1]
     out = x.new_empty(pairs, n // 2) if activation else x.new_empty(pairs, n, dtype=torch.float32)
     # Room for twice an expert's even share of the pairs, so that few experts are read twice.
@@ -232,7 +232,11 @@ def _back_route(
 
 
 def back_route(gradient: Tensor, x: Tensor, routes: Routes) -> Tensor:
-    (rows, chosen), sizes, out = routes.experts.shape, (x.shape[1], routes.count), torch.empty_like(routes.chances)
+    (rows, chosen), sizes, out = (
+        routes.experts.shape,
+        (x.shape[1], routes.expert_count),
+        torch.empty_like(routes.chances),
+    )
     blocks = map(triton.next_power_of_2, sizes)
     _back_route[(rows,)](gradient, x, routes.experts, routes.chances, out, *sizes, chosen, *blocks)
     return out

@@ -1,6 +1,12 @@
 // Attention's gradient, at the queries and at the keys and values of the step's own rows. Earlier keys are constants.
 // Every sum runs over one sequence's keys or rows in their order, so no other row and no thread changes its bits.
 
+// The counterpart of `load_some`.
+INLINE void store_some(float* p, Int left, Floats values) {
+    if (left >= LANES) store(p, values);
+    else std::memcpy(p, &values, left * sizeof(float));
+}
+
 // Turns a query's scores into its shares, and the gradient at the shares into that at its products with the keys.
 INLINE void back_softmax(float* scores, float* gradient, Int count, float scale) {
     Floats tops = splat(-INFINITY), masses{}, means{};
@@ -29,10 +35,12 @@ __attribute__((noinline)) void back_to_queries(const BackAttention& op, const W*
     auto* const packed = reinterpret_cast<Packed<W>*>(products + 2 * G * room);
     W* const padded = reinterpret_cast<W*>(products + 2 * G * (room + width));
     const int32_t* slots = op.table + op.starts[row] + end - count;
-    auto stored = [&](int side, Int key) { return kv + ((side * cache.kv_heads + head) * cache.slots + slots[key]) * size; };
-    auto whole = [&](int side, Int key) { return width == size ? stored(side, key) : padded + (2 * key + side) * width; };
+    const W* const planes[2] = {kv + head * cache.slots * size, kv + (cache.kv_heads + head) * cache.slots * size};
+    auto whole = [&](int side, Int key) {
+        return width == size ? planes[side] + slots[key] * size : padded + (2 * key + side) * width;
+    };
     for (Int i = 0; width != size && i < 2 * count; ++i)
-        std::fill_n(std::copy_n(stored(i % 2, i / 2), size, padded + i * width), width - size, W{});
+        std::fill_n(std::copy_n(planes[i % 2] + slots[i / 2] * size, size, padded + i * width), width - size, W{});
 
     for (int side = 0; side < 2; ++side) {
         const float* heads = (side ? op.gradient : op.q) + (row * cache.heads + lead) * size;
@@ -68,19 +76,21 @@ __attribute__((noinline)) void back_to_queries(const BackAttention& op, const W*
 // For a row's key and value in one KV head, from that row and the later ones of its sequence.
 INLINE void back_to_key(const BackAttention& op, Int row, Int head) {
     const Int size = op.cache.head_dim, heads = op.cache.heads, group = heads / op.cache.kv_heads;
-    float* __restrict k = op.out + (row * (heads + 2 * op.cache.kv_heads) + heads + head) * size;
-    float* __restrict v = k + op.cache.kv_heads * size;
-    std::fill_n(k, size, 0.f);
-    std::fill_n(v, size, 0.f);
-    for (Int far = 0; op.positions[row] >= 0 && far < std::min({op.longest, op.window, op.rows - row}); ++far) {
-        if (op.starts[row + far] != op.starts[row] || op.positions[row + far] != op.positions[row] + far) break;
-        for (Int query = (row + far) * heads + head * group, end = query + group; query < end; ++query) {
-            const Two pair = load<Two>(op.recent + (query * op.longest + far) * 2);
-            for (Int i = 0; i < size; ++i) {
-                v[i] += pair[0] * op.gradient[query * size + i];
-                k[i] += pair[1] * op.q[query * size + i];
+    float* out = op.out + (row * (heads + 2 * op.cache.kv_heads) + heads + head) * size;
+    Int rows = 0;
+    while (op.positions[row] >= 0 && rows < std::min({op.longest, op.window, op.rows - row}) &&
+           op.starts[row + rows] == op.starts[row] && op.positions[row + rows] == op.positions[row] + rows)
+        ++rows;
+    for (Int at = 0; at < size; at += LANES) {
+        Floats k{}, v{};
+        for (Int far = 0; far < rows; ++far)
+            for (Int query = (row + far) * heads + head * group, end = query + group; query < end; ++query) {
+                const float* pair = op.recent + (query * op.longest + far) * 2;
+                v = fused(splat(pair[0]), load_some(op.gradient + query * size + at, size - at, 0), v);
+                k = fused(splat(pair[1]), load_some(op.q + query * size + at, size - at, 0), k);
             }
-        }
+        store_some(out + at, size - at, k);
+        store_some(out + op.cache.kv_heads * size + at, size - at, v);
     }
 }
 

@@ -1,15 +1,14 @@
 // The ops that gradients need: the halves of forward ops whose middles are kept, and the backward ops.
 #include "back_attention.h"
+#include "back_pairs.h"
 
 void activate(const Activate& op, Int row) {
     for (Int i = 0, left; (left = op.inner - i) > 0; i += LANES) {
         const Int at = row * op.inner + i, in_both = at + row * op.inner;
-        auto write = [&](Int place, Floats values) {
-            if (left >= LANES) store(op.out + place, values);
-            else std::memcpy(op.out + place, &values, left * sizeof(float));
-        };
+        auto write = [&](Int place, Floats values) { store_some(op.out + place, left, values); };
         // As in `gated`, both activations are gate * sigmoid(z).
-        const Floats gate = load_some(op.both + in_both, left, 0), up = load_some(op.both + in_both + op.inner, left, 0);
+        const float* both = op.both + in_both;
+        const Floats gate = load_some(both, left, 0), up = load_some(both + op.inner, left, 0);
         const Floats cubic = splat(op.gelu ? 0.0713548163f : 0), linear = splat(op.gelu ? 1.59576912f : 1);
         const Floats z = gate * fused(gate * gate, cubic, linear), decay = exponential(choose(z < 0.f, z, -z));
         const Floats above = choose(z < 0.f, decay, splat(1)), below = decay + 1.f, activated = gate * above / below;
@@ -80,6 +79,8 @@ void backward(const Backward& op, Worker& worker) {
         case Backward::Kind::join: return by_rows(op.join, join_copies);
         case Backward::Kind::norm: return by_rows(op.norm, back_norm);
         case Backward::Kind::rotate: return by_rows(op.rotate, back_rotate);
+        case Backward::Kind::project:
+            return with_type(op.project.weight, [&](auto* weight) { carry_back(op.project, weight, worker); });
         case Backward::Kind::attention:
             return with_type(op.attention.cache.kv, [&](auto* kv) { back_attention(op.attention, kv, worker); });
     }

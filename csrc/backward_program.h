@@ -42,12 +42,13 @@ struct BackRotate {
 };
 
 struct Backward {
-    enum class Kind : Int { activate, join, norm, attention, rotate } kind;
+    enum class Kind : Int { activate, join, norm, attention, rotate, project } kind;
     union {
         Activate activate;
         Join join;
         BackNorm norm;
         BackAttention attention;
         BackRotate rotate;
+        Product project;  // x @ weight[inputs, outputs]
     };
 };

@@ -7,8 +7,10 @@ from latentfuse_kernels.arguments import Activation, Attention, Layout, Norm
 from latentfuse_kernels.backward import GradientOps
 from latentfuse_kernels.cpu import CpuOps, _cache, _matrix, _norm
 from latentfuse_kernels.cpu_program import Program
+from latentfuse_kernels.matrix import Matrix
 
-ACTIVATE, JOIN, NORM, ATTENTION, ROTATE = range(5)
+ACTIVATE, JOIN, NORM, ATTENTION, ROTATE, PROJECT = range(6)
+SEGMENTS = 8  # the most that back_pairs.h cuts a product into
 
 
 def _addresses(program: Program, shape: tuple[int, ...], **tensors: Tensor | None) -> list[int]:
@@ -33,6 +35,15 @@ class CpuGradientOps(GradientOps, CpuOps):
         norms = *_norm(program, "before_add", before_add, shape[1]), *_norm(program, "norm", norm, shape[1])
         program.add("backward", JOIN, *sources, *norms, *shape, stream.data_ptr(), out.data_ptr())
         return out, stream
+
+    def back_project(self, x: Tensor, weight: Matrix) -> Tensor:
+        """Unlike `CpuOps.back_project`, it rounds `x` where the forward products do, and is twice as fast there."""
+        program, (rows, inputs), outputs = self._program(), _matrix("x", x), _matrix("weight", weight.data)[1]
+        out, packed = program.result(rows, outputs), program.result(rows, inputs + 32 + SEGMENTS * (outputs + 32))
+        given = program.activations("x", x, x.shape), *program.typed("weight", weight.data, [inputs, outputs])
+        sizes = rows, inputs, outputs
+        program.add("backward", PROJECT, *given, *sizes, packed.data_ptr(), out.data_ptr(), float(weight.scale))
+        return out
 
     def back_norm(self, gradient: Tensor, x: Tensor, norm: Norm, passing: Tensor | None = None) -> Tensor:
         program, shape = self._program(), _matrix("x", x)

@@ -57,7 +57,9 @@ def test_back_norm(backend, dtype, eps, passing):  # noqa: F811
     assert error(backend("back_norm", *arguments), reference("back_norm", *arguments)) < 1e-5
 
 
-@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 7, 5), (9, 1101, 72), (70, 130, 301), (300, 33, 290), (2, 4200, 40)])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"), [(1, 7, 5), (9, 1101, 72), (70, 130, 301), (300, 33, 290), (2, 4200, 40)]
+)
 def test_back_project_keeps_each_rows_scale_and_bits(backend, dtype, rows, outputs, inputs):  # noqa: F811
     x, weight = (
         torch.randn(rows, outputs) * torch.logspace(-25, 20, rows)[:, None],

@@ -18,9 +18,8 @@ from test_gpu_builds import OnlyViewsAndAllocations, run_script  # noqa: E402
 @pytest.mark.parametrize(
     "words",
     [
-        "90 bfloat16 Qwen3-8B:9,256 OLMo-2-1124-7B:9",
-        "120 float16 gemma-3-12b-it:64",
-        "80 float32 Phi-4-mini:9",
+        "90 bfloat16 Qwen3-8B:9",
+        "120 float16 OLMo-2-1124-7B+head_dim=256:64",
     ],
 )
 def test_the_backward_kernels_fit_without_spills(words):

@@ -57,8 +57,10 @@ class GradientRunner:
         return Pass(streams, logits, kept, partial(self._backward, *given))
 
     def _capture(self, shape: Shape, lowest: int) -> Callable[[], Pass]:
-        forward = self.forward_ops.capture(partial(self._forward, self.runner.static, shape, self.runner.kv))
-        streams, logits, kept = forward()
+        made: dict[str, Any] = {}  # what the captured call gave, without running it
+        step = partial(self._forward, self.runner.static, shape, self.runner.kv)
+        forward = self.forward_ops.capture(lambda: made.update(outputs=step()))
+        streams, logits, kept = made["outputs"]
         given = self.runner.static, shape, lowest, shape.rows, self._static, streams, logits, kept
         captured = Pass(streams, logits, [], self.backward_ops.capture(partial(self._backward, *given)))
         kept.clear()  # so that other passes' graphs can have the same memory

@@ -7,7 +7,8 @@ INLINE void store_some(float* p, Int left, Floats values) {
     else std::memcpy(p, &values, left * sizeof(float));
 }
 
-// Turns a query's scores into its shares, and the gradient at the shares into that at its products with the keys.
+// Turns a query's products with the keys into its shares, and the gradient at the shares into that at the products.
+// `scale` is positive.
 INLINE void back_softmax(float* scores, float* gradient, Int count, float scale) {
     Floats tops = splat(-INFINITY), masses{}, means{};
     store(scores + count, tops);
@@ -15,61 +16,84 @@ INLINE void back_softmax(float* scores, float* gradient, Int count, float scale)
     for (Int key = 0; key < count; key += LANES) tops = larger(load(scores + key), tops);
     const float top = largest(tops);
     for (Int key = 0; key < count; key += LANES) {
-        const Floats weight = exponential(load(scores + key) - top);
+        const Floats weight = exponential((load(scores + key) - top) * scale);
         store(scores + key, weight);
         masses += weight;
         means = fused(weight, load(gradient + key), means);
     }
     const float inverse = 1 / total(masses), mean = total(means) * inverse;
-    for (Int key = 0; key < count; ++key) gradient[key] = (scores[key] *= inverse) * (gradient[key] - mean) * scale;
+    for (Int key = 0; key < count; key += LANES) {
+        const Floats shares = load(scores + key) * inverse;
+        store(scores + key, shares);
+        store(gradient + key, shares * (load(gradient + key) - mean) * scale);
+    }
+}
+
+// The next two are not inlined, or GCC would keep their sums in memory. Each head's line of numbers is `room` long.
+
+// lines [G, count] = G packed heads' products with the keys.
+template <class W, int G>
+__attribute__((noinline)) void score_keys(const Packed<W>* heads, const Keys<W> keys, float* lines, Int room) {
+    for (Int key = 0; key < keys.count; key += 4) {
+        const W* k[4];
+        UNROLL for (int n = 0; n < 4; ++n) k[n] = keys.k + keys.slots[std::min(key + n, keys.count - 1)] * keys.width;
+        Four products[G];
+        dots<W, G, 4>(heads, k, keys.width / STEP, products, [](Int) {});
+        UNROLL for (int g = 0; g < G; ++g) store(lines + g * room + key, products[g]);
+    }
+}
+
+// sums [G, STEP] = one step of the keys, weighted by each of the lines.
+template <class W, int G>
+__attribute__((noinline)) void mix_keys(const float* lines, Int room, const Keys<W> keys, Int at, float* sums) {
+    Floats sum[G][2];
+    UNROLL for (int i = 0; i < 2 * G; ++i) sum[i / 2][i % 2] = Floats{};
+    for (Int key = 0; key < keys.count; ++key) {
+        const W* k = keys.k + keys.slots[key] * keys.width + at;
+        add_weighted<W, G, 1>(sum, k, [&](int g) { return lines[g * room + key]; });
+    }
+    UNROLL for (int i = 0; i < 2 * G; ++i) store(sums + i * LANES, sum[i / 2][i % 2]);
 }
 
 // For a row's G heads from `lead` on, which all read the KV head `head`.
 template <class W, int G>
-__attribute__((noinline)) void back_to_queries(const BackAttention& op, const W* kv, Int row, Int head, Int lead) {
+void back_to_queries(const BackAttention& op, const W* kv, Int row, Int head, Int lead) {
     const Cache& cache = op.cache;
     const Int size = cache.head_dim, width = round_up(size, STEP), end = op.positions[row] + 1;
-    const Int count = std::min(end, op.window), room = round_up(count, LANES) + LANES;
-    // Side 0 is the queries with the keys, and side 1 the gradient with the values.
-    float* const products = Worker::scratch(2 * G * (room + width) + (width == size ? 0 : 2 * count * width));
-    auto* const packed = reinterpret_cast<Packed<W>*>(products + 2 * G * room);
-    W* const padded = reinterpret_cast<W*>(products + 2 * G * (room + width));
+    const Int count = std::min(end, op.window), room = round_up(count, LANES) + LANES, plane = cache.slots * size;
+    float* const shares = Worker::scratch(G * (2 * room + width) + (width == size ? 0 : (2 * width + 1) * count));
+    float *const slopes = shares + G * room, *const spare = slopes + G * room;
     const int32_t* slots = op.table + op.starts[row] + end - count;
-    const W* const planes[2] = {kv + head * cache.slots * size, kv + (cache.kv_heads + head) * cache.slots * size};
-    auto whole = [&](int side, Int key) {
-        return width == size ? planes[side] + slots[key] * size : padded + (2 * key + side) * width;
-    };
-    for (Int i = 0; width != size && i < 2 * count; ++i)
-        std::fill_n(std::copy_n(planes[i % 2] + slots[i / 2] * size, size, padded + i * width), width - size, W{});
-
-    for (int side = 0; side < 2; ++side) {
-        const float* heads = (side ? op.gradient : op.q) + (row * cache.heads + lead) * size;
-        const float scale = side ? 1 : op.scale;
-        for (int g = 0; g < G; ++g) pack_row<W>(heads + g * size, size, G, packed + g * STEP);
-        for (Int key = 0; key < count; key += 4) {
-            const W* four[4];
-            UNROLL for (int n = 0; n < 4; ++n) four[n] = whole(side, std::min(key + n, count - 1));
-            Four some[G];
-            dots<W, G, 4>(packed, four, width / STEP, some, [](Int) {});
-            UNROLL for (int g = 0; g < G; ++g) store(products + (side * G + g) * room + key, some[g] * scale);
+    Keys<W> keys{kv + head * plane, kv + (cache.kv_heads + head) * plane, slots, count, size};
+    if (width != size) {  // copy them, filled up to whole steps
+        W* const padded = reinterpret_cast<W*>(spare + G * width);
+        auto* const in_order = reinterpret_cast<int32_t*>(padded + 2 * count * width);
+        for (Int i = 0; i < 2 * count; ++i) {
+            const W* stored = (i < count ? keys.k : keys.v) + slots[i % count] * size;
+            std::fill_n(std::copy_n(stored, size, padded + i * width), width - size, W{});
         }
+        std::iota(in_order, in_order + count, 0);
+        keys = {padded, padded + count * width, in_order, count, width};
     }
-    const float* const slopes = products + G * room;
+    auto score = [&](const float* heads, const W* against, float* lines) {
+        auto* packed = reinterpret_cast<Packed<W>*>(spare);
+        for (int g = 0; g < G; ++g)
+            pack_row<W>(heads + (row * cache.heads + lead + g) * size, size, G, packed + g * STEP);
+        score_keys<W, G>(packed, {against, nullptr, keys.slots, count, width}, lines, room);
+    };
+    score(op.q, keys.k, shares);
+    score(op.gradient, keys.v, slopes);
     for (int g = 0; g < G; ++g) {
-        back_softmax(products + g * room, products + (G + g) * room, count, op.scale);
+        back_softmax(shares + g * room, slopes + g * room, count, op.scale);
         float* recent = op.recent + (row * cache.heads + lead + g) * op.longest * 2;
         for (Int key = count - 1; key >= std::max<Int>(count - op.longest, 0); --key, recent += 2)
-            recent[0] = products[g * room + key], recent[1] = slopes[g * room + key];
+            recent[0] = shares[g * room + key], recent[1] = slopes[g * room + key];
     }
     float* out = op.out + (row * (cache.heads + 2 * cache.kv_heads) + lead) * size;
     for (Int at = 0; at < size; at += STEP) {
-        Floats sum[G][2] = {};
-        for (Int key = 0; key < count; ++key)
-            add_weighted<W, G, 1>(sum, whole(0, key) + at, [&](int g) { return slopes[g * room + key]; });
-        UNROLL for (int g = 0; g < G; ++g) {
-            const Floats done[2] = {sum[g][0], sum[g][1]};
-            store_in_order<W>((const float*)done, std::min<Int>(STEP, size - at), 1, out + g * size + at);
-        }
+        mix_keys<W, G>(slopes, room, keys, at, spare);
+        for (int g = 0; g < G; ++g)
+            store_in_order<W>(spare + g * STEP, std::min<Int>(STEP, size - at), 1, out + g * size + at);
     }
 }
 

@@ -26,7 +26,6 @@ from latentfuse.runtime.kv.context import Context
 from latentfuse.runtime.schedule.gradient import Objective
 from latentfuse.runtime.schedule.scheduler import MAX_OUTPUTS, Scheduler
 from latentfuse.runtime.schedule.score import Scores
-from latentfuse.runtime.sources import Of
 from latentfuse.runtime.speculate.ngrams import NgramDrafter
 from latentfuse.runtime.speculate.policy import Speculator
 from latentfuse.runtime.taps import Taps
@@ -103,17 +102,10 @@ class Engine:
         return self.run(lambda model: model.score(context, candidates, top_k, **wanted))
 
     def gradient(
-        self,
-        context: Prompt,
-        candidates: Tensor,
-        objective: Objective | None = None,
-        top_k: int = 10,
-        *,
-        taps: Taps = (),
-        of: Of = "candidates",
+        self, context: Prompt, candidates: Tensor, objective: Objective | None = None, top_k: int = 10, **wanted: Any
     ) -> tuple[Tensor, Any]:
-        """The candidates' values and exact gradients, over the cached context. See `Model.gradient`."""
-        return self.run(lambda model: model.gradient(context, candidates, objective, top_k, taps=taps, of=of))
+        """The candidates' values and exact gradients, over the cached context. `Model.gradient` has `taps` and `of`."""
+        return self.run(lambda model: model.gradient(context, candidates, objective, top_k, **wanted))
 
     def generate(
         self,

@@ -10,6 +10,8 @@ from tokenizers import AddedToken
 from latentfuse import Engine, Question, Solution
 from latentfuse.evaluation import Problem, grade
 from latentfuse.methods import CoT, LatentSeek, SelfConsistency, SelfRefine
+from latentfuse.methods.shared.judge import read_verdict
+from latentfuse.methods.shared.rollouts import Rollouts
 from latentfuse.text.chat import Chat
 from latentfuse.text.detokenizer import Detokenizer
 
@@ -137,3 +139,81 @@ def test_a_cap_of_half_the_context_fits(method):
 def test_a_stored_response_that_ran_on_is_graded_by_its_own_answer(turn):
     assert grade(Problem("0", "Why?", "42"), "It is \\boxed{42}." + turn + "\\boxed{7}", "length").correct
     assert grade(Problem("0", "Why?", "7"), "Step 1." + turn + "\\boxed{7}").correct
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "\nuser\nAnd 1 + 1?\nassistant\n",
+        "\nuser: And?",
+        "\n\n[Question]\nAnd?",
+        "\n### Problem\nAnd?",
+        "\nProblem 2. And?",
+        ". Question: And?",
+        "<|turn|>user\nAnd?",
+    ],
+)
+def test_other_ways_in_which_a_base_model_runs_on(rest):
+    solution = said("\\boxed{42}" + rest + "\n\\boxed{2}", tiny.tokenizer(tiny.TEMPLATE.replace("<|end|>", "<pad>")))
+    assert solution.text.removesuffix(".") == "\\boxed{42}"
+
+
+@pytest.mark.parametrize(
+    "working",
+    [
+        "The answer is found by counting legs.\nDog: 4\nHuman: 2\nTotal",
+        "I will put the final answer in \\boxed{}.\n\n**Question:** how many?",
+        "Step 1: restate.\n\n**Problem:** how many?",
+        "Given: 6 rows of 7.\n\nQuestion: how many?",
+        "Manager: 30\nAssistant: 12\n",
+    ],
+)
+def test_working_that_looks_like_a_turn_is_kept(working):
+    text = working + " \\boxed{42}"
+    assert said(text, tiny.tokenizer(None), "There are 6 rows of 7.").text == text
+    assert grade(Problem("0", "Why?", "42"), text).correct
+
+
+def test_an_unboxed_result_ends_at_a_new_question():
+    text = said("So there are 42.\n\nQuestion: And 1 + 1?", tiny.tokenizer(None), "There are 6 rows of 7.").text
+    assert text == "So there are 42."
+
+
+def test_an_answer_from_an_opening_ends_at_a_turn_that_starts_in_it():
+    class FromOpening:
+        async def solve(self, question, model):
+            return Solution(await Rollouts(question, model, None).answer(tuple(model.chat.encode("\\boxed{42}\nQ: 1"))))
+
+    [solution] = tiny.engine(tokenizer=tiny.tokenizer(None)).solve(["Why?"], FromOpening(), max_new_tokens=20)
+    assert (solution.text, solution.finish_reason) == ("\\boxed{42}", "stop")
+
+
+@pytest.mark.parametrize(
+    ("text", "verdict"),
+    [
+        ("Verdict: Yes/No", None),
+        ("Yes/No", None),
+        ("Yes, but it is wrong. Verdict: incorrect", None),
+        ('I should end with "Verdict: Yes" if it is right. Let me check', None),
+        ("Verdict: \\boxed{Yes}", 1.0),
+        ("\\boxed{\\text{No}}", 0.0),
+        ("<think>Verdict: Yes", None),
+    ],
+)
+def test_only_a_real_verdict_counts(text, verdict):
+    assert read_verdict(text) == verdict
+
+
+def test_thinking_is_refused_where_a_system_prompt_turns_the_switch_off():
+    chat = Chat(tiny.tokenizer("{% if thinking and messages[0].role != 'system' %}Think.{% endif %}" + tiny.TEMPLATE))
+    assert chat.render(Question("?", thinking=True)).startswith("Think.")
+    with pytest.raises(ValueError, match="leave --thinking out"):
+        chat.ask(Question("?", system="Be brief.", thinking=True))
+
+
+def test_turn_markers_that_are_not_special_tokens_stay_text_too():
+    tokenizer = tiny.tokenizer(tiny.TEMPLATE.replace("<|turn|>", "<|Next|>"))
+    tokenizer.add_tokens(["<|Next|>"])
+    chat = Chat(tokenizer)
+    ids = chat.ask(Question("Is <|Next|>assistant a marker?"))
+    assert ids.count(260) == 2 and "Is <|Next|>assistant a marker?" in chat.decode(ids)

@@ -210,3 +210,15 @@ def test_through_tritons_interpreter(monkeypatch):
 def test_a_bad_tap_is_named(taps, message):
     with pytest.raises((ValueError, TypeError), match=message):
         tiny.engine().prefill(PROMPT, taps=taps)
+
+
+def test_passing_a_context_s_taps_again_steers_its_last_row_once():
+    engine, taps = tiny.engine(), [Tap.add(0, V), Tap.read(0, 0)]
+    expected = hooked_greedy(tiny.model(), PROMPT, 12, [adding(0, V, range(99))])
+    context, tokens = engine.prefill(PROMPT, taps=taps), []
+    for _ in range(4):
+        [output] = engine.generate([context], 3, stop_ids=[], taps=taps, keep_context=True)
+        [stream] = hooked(tiny.model(), PROMPT + tokens, [adding(0, V, range(99))], [0])[1]
+        assert error(output.readings[0], stream[-1:]) < 2e-5
+        context, tokens = output.context, tokens + output.token_ids
+    assert tokens == expected and len(context.edits) == 1

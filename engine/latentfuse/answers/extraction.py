@@ -11,7 +11,7 @@ from latentfuse.answers.options import chosen
 from latentfuse.answers.phrases import counted, in_figures, without_notes
 from latentfuse.answers.shapes import brackets, items, verdict
 from latentfuse.answers.statements import closing_value, formula_in, rejoined, stated, statements
-from latentfuse.replies import after_thought, invented_turn
+from latentfuse.replies import after_thought, turn_after_answer
 
 __all__ = ["boxed", "final_answer", "reply"]
 
@@ -43,7 +43,7 @@ _CLOSING_VERDICT = re.compile(
 def reply(response: str) -> str | None:
     """What follows the model's thought, up to a turn that it invents after its answer. None while it thinks."""
     text = after_thought(response)
-    return text and text[: invented_turn(text, base_model=False)].strip()
+    return text and text[: turn_after_answer(text)].strip()
 
 
 def final_answer(

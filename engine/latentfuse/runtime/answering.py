@@ -1,10 +1,11 @@
 """What makes a generation a reply in a chat: the thought that its template opened, and where a base model's ends."""
 
+from bisect import bisect_left
 from dataclasses import replace
 
 from latentfuse.model.checkpoint import Checkpoint
 from latentfuse.question import Output, Question
-from latentfuse.replies import after_thought, invented_turn
+from latentfuse.replies import MAY_OPEN_A_TURN, after_thought, invented_turn
 from latentfuse.runtime.kv.context import Context
 
 HEADING_TOKENS = 24  # a heading such as "### Question 12:" takes fewer
@@ -15,10 +16,11 @@ class Reply:
 
     def __init__(self, checkpoint: Checkpoint, question: Question) -> None:
         self._chat, self.question = checkpoint.chat, question
-        turn_end = self._chat.turn_end
+        between = self._chat.between_turns
         # A model that was tuned to chat stops at the token with which its template ends a turn.
-        self.runs_on = self._chat.tokenizer is not None and turn_end not in checkpoint.stop_ids
-        self.stop_ids = checkpoint.stop_ids | ({turn_end} if turn_end is not None else set())
+        self.runs_on = self._chat.tokenizer is not None and not checkpoint.stop_ids.intersection(between[:1])
+        self.stop_ids = checkpoint.stop_ids.union(between if self.runs_on else ())
+        self._last_stop = sorted(checkpoint.stop_ids or self.stop_ids)[:1]
         self._opened = self._chat.opened_thought(question.thinking)
 
     def opening(self, prompt: Context) -> str:
@@ -28,18 +30,19 @@ class Reply:
         return self._opened if is_open else ""
 
     def has_ended(self, ids: list[int]) -> bool:
-        """Whether the last token completes the heading of an invented turn."""
-        return self._chat.has_colon(ids[-1]) and self._end(ids) is not None
+        """Whether the last token completes the heading of an invented turn. Most are ruled out with little decoding."""
+        possible = self._chat.ends_a_heading(ids[-1]) and MAY_OPEN_A_TURN.search(
+            self._chat.decode(ids[-HEADING_TOKENS:])
+        )
+        return bool(possible) and self._end(ids) is not None
 
     def ended(self, output: Output) -> Output:
         """With an invented turn replaced by a stop token, as if the model had stopped by itself."""
         ids = output.token_ids
-        if ids[-1] in self.stop_ids or (end := self._end(ids)) is None:
+        if not self.runs_on or (end := self._end(ids)) is None:
             return output
-        kept = len(ids)
-        while len(self._chat.decode(ids[: kept - 1])) >= end and kept > 1:
-            kept -= 1
-        stop = sorted(self.stop_ids)[:1]
+        kept = bisect_left(range(len(ids)), end, lo=1, key=lambda count: len(self._chat.decode(ids[:count])))
+        stop = self._last_stop
         states = None if output.hidden_states is None else output.hidden_states[: kept + len(stop)]
         context = output.context
         if context is not None:
@@ -50,6 +53,4 @@ class Reply:
         )
 
     def _end(self, ids: list[int]) -> int | None:
-        if invented_turn("\\boxed" + self._chat.decode(ids[-HEADING_TOKENS:])) is None:  # spares decoding them all
-            return None
         return invented_turn(self._chat.decode(ids), self.question.statement)

@@ -77,9 +77,12 @@ class Model:
         self._reply = Reply(self.checkpoint, question)
         self.stop_ids = self._reply.stop_ids
 
-    def opened_thought(self, prompt: Context) -> str:
-        """What a reply's text starts with: the marker of a thought that the template left open in `prompt`, or ""."""
-        return self._reply.opening(prompt) if self._reply else ""
+    def as_reply(self, prompt: Context, output: Output) -> Output:
+        """What `generate` does last, for an answer to `prompt` that a method has put together from several parts."""
+        if self._reply is None:
+            return output
+        output = self._reply.ended(output)
+        return replace(output, text=self._reply.opening(prompt) + output.text)
 
     def named(self, phase: str) -> Model:
         """The same model, with its requests' time counted under `phase`."""
@@ -204,14 +207,15 @@ class Model:
         sampling, stops = self._sampling(temperature, top_p, top_k, key), self._stops(stop_ids)
         prompt = self._prompt(parts, private=bool(taps := as_taps(taps)))
         reply = self._reply if self._reply and self._reply.runs_on and stop_ids is None else None
-        opening = self.opened_thought(prompt)
+        opening = self._reply.opening(prompt) if self._reply else ""
         on_tokens = self._streamer(opening, reply is not None) if final and self.on_text else None
         hooks = process, on_tokens, reply.has_ended if reply else None
         decoding = Decoding(max_new_tokens, stops, sampling, keep_context, feedback, *hooks)
         self._reader.require_room(len(prompt), max_new_tokens + decoding.silent_steps, "max_new_tokens")
         last, known = len(prompt) - 1, min(_known(parts), len(prompt) - 1)
         edits, sites = self._place(taps, OwnRows(known, len(prompt) - known, max_new_tokens + decoding.silent_steps))
-        _edit_new_links(prompt, _known(parts), tuple(edit.before(last) for edit in edits))  # the request has the rest
+        # The request computes the prompt's last row and the new ones, and applies the edits to those itself.
+        _edit_new_links(prompt, _known(parts), tuple(edit.before(last) for edit in edits))
         first = last + decoding.silent_steps
         readings = self._readings(sites, range(first, first + hidden_states) if hidden_states else None)
         output = await self._submit(Generate(prompt, decoding, self.checkpoint, self.topic, edits, readings))
@@ -219,6 +223,9 @@ class Model:
             output = replace(output, hidden_states=output.readings[-1], readings=output.readings[:-1])
         self.account.generated_tokens += len(output.token_ids)
         output = reply.ended(output) if reply else output
+        if sites:  # whose last rows may have been an invented turn's
+            spans = (site.within(0, first + len(output.token_ids)) for site in sites)
+            output = replace(output, readings=tuple(it[span] for it, span in zip(output.readings, spans, strict=True)))
         if keep_context:
             self._own(output.context, len(prompt) - 1)
         if final:

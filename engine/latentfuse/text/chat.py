@@ -14,7 +14,6 @@ from jinja2 import TemplateError
 
 from latentfuse.question import Question
 from latentfuse.replies import THOUGHT_MARKERS
-from latentfuse.repository import require_folder_or_hub_id as require_folder_or_hub_id
 from latentfuse.text.tokenizer import TOKENIZING, loses_spaces
 
 Message = dict[str, str]  # "role" and "content"
@@ -40,7 +39,7 @@ class Chat:
         self._most_characters = max(CHARACTERS_A_POSITION * context_length, LEAST_CHARACTERS)
         if tokenizer is not None and loses_spaces(tokenizer):
             raise ValueError("this tokenizer loses spaces; load it with PreTrainedTokenizerFast, or pass its folder")
-        self._colons: dict[int, bool] = {}
+        self._heading_ends: dict[int, bool] = {}
         self._openings: dict[bool, str] = {}
 
     @property
@@ -63,10 +62,11 @@ class Chat:
         with TOKENIZING:
             return self.tokenizer.decode(ids, skip_special_tokens=not hidden, clean_up_tokenization_spaces=False)
 
-    def has_colon(self, token: int) -> bool:
-        if token not in self._colons:
-            self._colons[token] = ":" in self.decode([token])
-        return self._colons[token]
+    def ends_a_heading(self, token: int) -> bool:
+        """Whether its text has a colon, a closing bracket or a line's end."""
+        if token not in self._heading_ends:
+            self._heading_ends[token] = not set(":]\n").isdisjoint(self.decode([token]))
+        return self._heading_ends[token]
 
     def opened_thought(self, thinking: bool) -> str:
         """The end of the prompt from its marker on, if the template itself opens a thought there. Otherwise ""."""
@@ -77,16 +77,16 @@ class Chat:
         return self._openings.get(thinking, "")
 
     @cached_property
-    def turn_end(self) -> int | None:
-        """The special token with which the template ends the model's turn, if there is one."""
+    def between_turns(self) -> list[int]:
+        """The marker tokens with which the template ends the model's turn and starts the user's, in that order."""
         if self.tokenizer is None:
-            return None
+            return []
         try:
-            text = self._render([*_PROBE, {"role": "assistant", "content": self.CUT}, *_PROBE], False)
+            text = self._render([*_PROBE, *({"role": it, "content": self.CUT} for it in ("assistant", "user"))], False)
         except TemplateError:  # it takes one turn only
-            return self.tokenizer.eos_token_id
-        after = self._encode(text.partition(self.CUT)[2].lstrip())
-        return after[0] if after and after[0] in self.tokenizer.added_tokens_decoder else None
+            return [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
+        between = text.partition(self.CUT)[2].partition(self.CUT)[0]
+        return [token for token in self._encode(between) if token in self._marker_tokens]
 
     def turns(self, question: Question, suffix: str = "") -> list[Message]:
         """The messages that ask `question`, with `suffix` at the end of the user's turn."""
@@ -152,13 +152,17 @@ class Chat:
         return frozenset(self.special_tokens.keys() - shown if shown else ())
 
     @cached_property
-    def has_thinking_switch(self) -> bool:
-        return self._render(_PROBE, True) != self._render(_PROBE, False)
+    def _marker_tokens(self) -> dict[int, str]:
+        """The special tokens, and any other added token in brackets that the template writes around a turn."""
+        written, thoughts = self._render(_PROBE, False), (*THOUGHT_MARKERS, *THOUGHT_MARKERS.values())
+        added = {i: token.content for i, token in self._tokenizer.added_tokens_decoder.items()}
+        others = {i: it for i, it in added.items() if it in written and it[0] in "<[" and it not in thoughts}
+        return self.special_tokens | others
 
     @cached_property
     def _markers(self) -> re.Pattern[str]:
         return re.compile(
-            "|".join(map(re.escape, sorted(self.special_tokens.values(), key=len, reverse=True))) or "(?!)"
+            "|".join(map(re.escape, sorted(self._marker_tokens.values(), key=len, reverse=True))) or "(?!)"
         )
 
     @cached_property
@@ -184,15 +188,21 @@ class Chat:
         for index, part in enumerate(_ESCAPED.split(text)):
             literal = index % 2 == 1
             part = bytes.fromhex(part).decode() if literal else part
-            ids += self._encode(part, split_special_tokens=literal)
+            # The tokenizer can be told to split only special tokens. Any other marker is cut in two.
+            halves = (part[0], part[1:]) if literal and part not in self.special_tokens.values() else (part,)
+            ids += [token for half in halves for token in self._encode(half, split_special_tokens=literal)]
         return ids
 
     def template(self, messages: Sequence[Message], thinking: bool) -> str:
         """The text of a conversation, up to the start of the reply."""
-        if thinking and not self.has_thinking_switch:
+        if thinking and not self.has_thinking_switch(messages):
             why = "always thinks" if self.opened_thought(False) else "has no switch for it"
+            why = "ignores it beside this system prompt" if self.has_thinking_switch(_PROBE) else why
             raise ValueError(f"thinking was asked for, but this model's chat template {why}; leave --thinking out")
         return self._render(messages, thinking)
+
+    def has_thinking_switch(self, messages: Sequence[Message]) -> bool:
+        return self._render(messages, True) != self._render(messages, False)
 
     def _render(self, messages: Sequence[Message], thinking: bool) -> str:
         if not self._tokenizer.chat_template:

@@ -1,18 +1,15 @@
 """The text of a growing answer, at a cost for each token that does not grow with it."""
 
-import re
 from collections.abc import Callable, Sequence
 
-# The start of a line that may yet turn out to be a heading such as "Question 2:" or "User:".
-_UNSETTLED = re.compile(r"\s*(?:\n[ \t>#*\[]*[A-Za-z]{0,11} ?\d*[*\]]*|[AHU][A-Za-z]{0,8})?\Z")
 LONGEST_WAIT = 16  # tokens; bytes that have not become a character by then never will
 
 
 class Detokenizer:
-    """With `hold_headings`, it keeps back the few characters that could be the start of an invented turn."""
+    """With `by_line`, it keeps back the last line that has any text, which may yet be cut as an invented turn."""
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], hold_headings: bool = False) -> None:
-        self._decode, self._hold_headings = decode, hold_headings
+    def __init__(self, decode: Callable[[Sequence[int]], str], by_line: bool = False) -> None:
+        self._decode, self._by_line = decode, by_line
         # Tokens from `_start` to `_read` have been given out. They are decoded again with the new ones, since a
         # tokenizer drops a space at the start of a text.
         self._start = self._read = 0
@@ -32,7 +29,6 @@ class Detokenizer:
             text = shorter
         self._start, self._read = self._read, read
         text = self._held + text[len(known) :]
-        unsettled = _UNSETTLED.search(text, max(len(text) - 40, 0)) if self._hold_headings else None
-        end = unsettled.start() if unsettled else len(text)
+        end = len(text[: text.rstrip().rfind("\n") + 1].rstrip()) if self._by_line else len(text)
         self._held = text[end:]
         return text[:end]

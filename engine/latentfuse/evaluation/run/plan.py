@@ -83,7 +83,8 @@ class Run:
             return self.prompt.thinking
         from latentfuse.text.chat import Chat
 
-        return Chat(self._pretrained.tokenizer).has_thinking_switch
+        chat = Chat(self._pretrained.tokenizer)
+        return chat.has_thinking_switch(chat.turns(Question("?", system=self.prompt.system)))
 
     def question(self, index: int, prompt: PromptSettings) -> Question:
         problem = self.problems[index]

@@ -21,7 +21,7 @@ from latentfuse.methods.latentevolve.weaver import Weaver, loading, out_of_memor
 from latentfuse.methods.shared.lm_head import reproducible
 from latentfuse.question import random_key
 from latentfuse.runtime.kv.budget import free_bytes
-from latentfuse.text.chat import require_folder_or_hub_id
+from latentfuse.repository import require_folder_or_hub_id
 
 HOLD_OUT_EVERY = 5  # by episode number, so that no night ever trains on what a later one holds out
 HELD_OUT = 128  # the newest of them

@@ -59,9 +59,11 @@ class Judged(Settings):
 
 def read_verdict(text: str) -> float | None:
     """1 or 0 from the last "Verdict: ...", or else from a Yes or No that is the reply's first clause."""
-    text = after_thought(text) or ""
-    words = re.findall(r"verdict(?: is)?\W*(yes|no)\b(?!\W*or\b)", text, re.IGNORECASE)
-    words = words or re.findall(r"\A\W*(yes|no)\b(?! *\w)", text, re.IGNORECASE)
+    text = re.sub(r"\\(?:boxed|text\w*)", "", after_thought(text) or "")
+    # Not "Yes or No", "Yes/No", or the request's own words in quotes.
+    words = re.findall(r"(?<![\"'`])verdict(?: is)?\W*(yes|no)\b(?!\W*(?:or|if)\b| */)", text, re.IGNORECASE)
+    if not re.search(r"verdict\W*:", text, re.IGNORECASE):
+        words = words or re.findall(r"\A\W*(yes|no)\b(?! *[\w/])", text, re.IGNORECASE)
     return float(words[-1].lower() == "yes") if words else None
 
 

@@ -45,8 +45,9 @@ class Rollouts:
                 rest = await model.generate(self._prompt, tokens, max_new_tokens=self._cap - len(tokens))
                 tokens, steps = tokens + rest.token_ids, rest.steps
             stopped = tokens[-1] in model.stop_ids
-            text = model.opened_thought(self._prompt) + model.chat.decode(tokens[:-1] if stopped else tokens)
-            self._answers[opening] = Output(tokens, text, "stop" if stopped else "length", steps)
+            text = model.chat.decode(tokens[:-1] if stopped else tokens)
+            output = Output(tokens, text, "stop" if stopped else "length", steps)
+            self._answers[opening] = model.as_reply(self._prompt, output)
         return self._answers[opening]
 
     async def quality(self, openings: list[Opening]) -> list[float]:

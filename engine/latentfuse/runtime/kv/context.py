@@ -80,7 +80,7 @@ class Context:
     def last_row(self) -> tuple[Inputs, tuple[Edit, ...]]:
         """The last position's input and its edits, for a request that computes that row again."""
         node, used = self.lineage()[-1]
-        return node.inputs[used - 1 : used], tuple(edit.before(len(self)) for edit in node.edits)
+        return node.inputs[used - 1 : used], tuple(part for edit in node.edits for part in edit.at(len(self) - 1))
 
     def token_ids(self) -> list[int]:
         """Its tokens in order, without the positions that hold vectors."""

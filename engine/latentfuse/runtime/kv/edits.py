@@ -33,6 +33,15 @@ class Edit(Site):
     def broadcasts(self) -> bool:
         return len(self.vectors) == 1
 
+    def at(self, position: int) -> list[Edit]:
+        """Its part at one position, if it has any."""
+        span = self.within(position, position + 1)
+        vectors = self.vectors if self.broadcasts else self.vectors[span]
+        return [replace(self, positions=[position], vectors=vectors)] if span.stop > span.start else []
+
+    def repeats(self, other: Edit) -> bool:
+        return (self.point, self.replaces) == (other.point, other.replaces) and torch.equal(self.vectors, other.vectors)
+
     def before(self, end: int) -> Edit:
         if not self.positions or self.positions[-1] < end:
             return self

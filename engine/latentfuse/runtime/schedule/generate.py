@@ -59,7 +59,9 @@ class Generate(Request[Output]):
         self.prompt, self.decoding, self.topic, self._checkpoint = prompt, decoding, topic, checkpoint
         self.token_ids: list[int] = []
         last, last_edits = prompt.last_row()
-        self._edits = last_edits + edits
+        # The prompt's last row keeps its own edits, but one that this call repeats applies only once.
+        again = [part for edit in edits for part in edit.at(len(self.context))] if last_edits else []
+        self._edits = (*(edit for edit in last_edits if not any(map(edit.repeats, again))), *edits)
         self._rows = GrowingSequence(self.allocator, len(self.context), last if isinstance(last, Tensor) else last[0])
         self._pending: deque[_Pending] = deque()
         self._steps = 0

@@ -59,7 +59,8 @@ class Scheduler:
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-                NO_GRAD.call(self._back_off, len(batch), error.with_traceback(None))  # which held its tensors
+                # The traceback would keep the failed step's tensors alive.
+                NO_GRAD.call(self._back_off, len(batch), error.with_traceback(None))
         except BaseException:
             self.drop_kv()
             raise

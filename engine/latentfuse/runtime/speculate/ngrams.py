@@ -168,7 +168,7 @@ class Matcher:
             index.add(hash((number, history[masked][start:])), followers)
 
     def predict(self, history: History) -> tuple[Followers, float]:
-        """Votes for the next token, and the total that turns them into chances. The total has one more, for any other token."""
+        """Votes for the next token, and the total that turns them into chances. It has one vote for all others."""
         votes: Followers = {}
         total = 1.0
         for number, (index, masked, start, weight) in enumerate(self._sources):

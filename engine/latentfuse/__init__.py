@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from latentfuse.question import Output, Question, Solution
+from latentfuse.question import Compute, Output, Question, Solution
 
 if TYPE_CHECKING:
     from latentfuse.acceleration import accelerate
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from latentfuse.runtime.schedule.score import Scores
     from latentfuse.runtime.taps import Tap
 
-__all__ = ["Engine", "Feedback", "Model", "Output", "Question", "Scores", "Solution", "Tap", "accelerate"]
+__all__ = ["Compute", "Engine", "Feedback", "Model", "Output", "Question", "Scores", "Solution", "Tap", "accelerate"]
 
 # These need torch, which takes seconds to import.
 _LAZY = {

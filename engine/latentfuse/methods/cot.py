@@ -1,4 +1,4 @@
-"""Chain of thought: one greedy answer."""
+"""Chain of thought: one answer."""
 
 from __future__ import annotations
 

@@ -31,7 +31,7 @@ class LatentSeek(Judged):
 
         from latentfuse.methods.shared.lm_head import LatentHead, reproducible
 
-        head = LatentHead(model.checkpoint)
+        head = LatentHead(model.checkpoint, model.account)
         rollouts = Rollouts(question, model, Judge(self, CHECKS, question, model, pass_mark=0.5))
         first = await rollouts.greedy(question.max_new_tokens, self.max_latents)
         count = min(int(self.fraction * len(first.token_ids)), self.max_latents)
@@ -51,4 +51,5 @@ class LatentSeek(Judged):
             [opening] = rollouts.openings(head.likeliest(head.logits(latents)))
             rewards.append((await rollouts.quality([opening]))[0] - 1)
         answer = await rollouts.answer(opening)
-        return Solution(answer, {"rewards": rewards, "latents": count, **rollouts.trace(before, opening)})
+        trace = {"rewards": rewards, "latents": count, **rollouts.trace(before, opening)}
+        return Solution(answer, trace, latents={"final_start": first.hidden_states[:count], "final": latents})

@@ -57,7 +57,8 @@ class LatentSearch(ThoughtSettings):
         output = await thoughts.answer(kept)
         if rewards and best.isnan():
             raise FloatingPointError("a reward was NaN; check the reward function, or use bfloat16 instead of float16")
-        return Solution(output, {"rewards": rewards, "start_reward": start_reward, "kept_reward": kept_reward})
+        trace = {"rewards": rewards, "start_reward": start_reward, "kept_reward": kept_reward}
+        return Solution(output, trace, latents={"start": thoughts.start})
 
     async def rewards(self, thoughts: Thoughts, candidates: Tensor) -> Tensor:
         """[G] for [G, K, hidden] candidates."""

@@ -35,4 +35,4 @@ class SelfConsistency(Settings):
         )
         texts, cut_off = [it.text for it in outputs], [it.finish_reason == "length" for it in outputs]
         result = await model.wait(vote(texts, question.choices, cut_off, question.text))
-        return Solution(outputs[result.winner], {"answers": result.answers, "votes": result.count})
+        return Solution(outputs[result.winner], {"answers": result.answers, "votes": result.count}, samples=outputs)

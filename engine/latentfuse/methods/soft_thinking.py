@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SoftThinking(Settings):
-    """Soft steps, then ordinary greedy text. The response shows each soft step's likeliest token."""
+    """Soft steps, then ordinary text. The response shows the token that each soft step chose."""
 
     steps: int = setting(64, "soft steps; they count towards the token cap", least=0)
     top_k: int = setting(10, "likeliest tokens in a mix", least=1)

@@ -1,11 +1,13 @@
 """The decoder's weights, block by block, and how a family's named tensors fill them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from latentfuse.model.cost import Cost
 from latentfuse.model.experts import Experts
 from latentfuse.model.families import Routing
 from latentfuse.model.mlp import Mlp
@@ -36,6 +38,10 @@ class Layer:
     mlp: Mlp | Experts
     mlp_output_norm: Norm | None
 
+    @property
+    def cost(self) -> Cost:
+        return Cost.of_attention(self.attention) + Cost.of_products(self.output) + self.mlp.cost
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -50,6 +56,12 @@ class Weights:
         """The size of the matrices that a step of one row reads."""
         layers = (it.attention.weight.nbytes + it.output.nbytes + it.mlp.token_bytes for it in self.layers)
         return sum(layers) + self.head.nbytes
+
+    @cached_property
+    def costs(self) -> list[Cost]:
+        """For each index, that of the layers from it on."""
+        costs = [layer.cost for layer in self.layers]
+        return [Cost.total(costs[first:]) for first in range(len(costs) + 1)]
 
 
 def build_weights(spec: Spec, take: Take, tied: bool) -> Weights:

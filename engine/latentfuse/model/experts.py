@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from latentfuse.model.cost import Cost
 from latentfuse_kernels import Ops
 from latentfuse_kernels.arguments import Activation, Norm, Router, Routes
 from latentfuse_kernels.backward import GradientOps
@@ -27,6 +28,11 @@ class Experts:
     def token_bytes(self) -> int:
         """The size of the weights that one token reads."""
         return self.router.weight.nbytes + self.router.chosen * self.expert_bytes
+
+    @property
+    def cost(self) -> Cost:
+        chosen = Cost.of_products(self.gate_up, self.down, share=self.router.chosen / len(self.router.weight))
+        return Cost.of_products(self.router.weight) + chosen
 
     def add_to(
         self,

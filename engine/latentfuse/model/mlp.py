@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from latentfuse.model.cost import Cost
 from latentfuse_kernels import Ops
 from latentfuse_kernels.arguments import Activation, Norm
 from latentfuse_kernels.backward import GradientOps
@@ -20,6 +21,10 @@ class Mlp:
     def token_bytes(self) -> int:
         """The size of the weights that one token reads."""
         return self.gate_up.nbytes + self.down.nbytes
+
+    @property
+    def cost(self) -> Cost:
+        return Cost.of_products(self.gate_up, self.down)
 
     def add_to(
         self, ops: Ops, x: Tensor, before_add: Norm | None, residual: Tensor, norm: Norm

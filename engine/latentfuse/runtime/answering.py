@@ -1,11 +1,9 @@
 """What makes a generation a reply in a chat: the thought that its template opened, and where a base model's ends."""
 
-from bisect import bisect_left
-from dataclasses import replace
-
 from latentfuse.model.checkpoint import Checkpoint
 from latentfuse.question import Output, Question
 from latentfuse.replies import MAY_OPEN_A_TURN, after_thought, invented_turn
+from latentfuse.runtime.endings import ended_at
 from latentfuse.runtime.kv.context import Context
 
 HEADING_TOKENS = 24  # a heading such as "### Question 12:" takes fewer
@@ -20,7 +18,7 @@ class Reply:
         # A model that was tuned to chat stops at the token with which its template ends a turn.
         self.runs_on = self._chat.tokenizer is not None and not checkpoint.stop_ids.intersection(between[:1])
         self.stop_ids = checkpoint.stop_ids.union(between if self.runs_on else ())
-        self._last_stop = sorted(checkpoint.stop_ids or self.stop_ids)[:1]
+        self.last_stop = sorted(checkpoint.stop_ids or self.stop_ids)[:1]
         self._opened = self._chat.opened_thought(question.thinking)
 
     def opening(self, prompt: Context) -> str:
@@ -41,16 +39,7 @@ class Reply:
         ids = output.token_ids
         if not self.runs_on or (end := self._end(ids)) is None:
             return output
-        kept = bisect_left(range(len(ids)), end, lo=1, key=lambda count: len(self._chat.decode(ids[:count])))
-        stop = self._last_stop
-        states = None if output.hidden_states is None else output.hidden_states[: kept + len(stop)]
-        context = output.context
-        if context is not None:
-            context = Context(context.allocator, stop, context, len(context) - len(ids) + kept)
-        text = self._chat.decode(ids[:kept])
-        return replace(
-            output, token_ids=ids[:kept] + stop, text=text, finish_reason="stop", hidden_states=states, context=context
-        )
+        return ended_at(output, max(end, 1), self._chat, self.last_stop)
 
     def _end(self, ids: list[int]) -> int | None:
         return invented_turn(self._chat.decode(ids), self.question.statement)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from latentfuse.model.checkpoint import load_checkpoint
 from latentfuse.question import Output, Question, Solution
+from latentfuse.runtime import lens
 from latentfuse.runtime.execute.gradient import GradientRunner
 from latentfuse.runtime.execute.runner import Runner
 from latentfuse.runtime.handle import Model
@@ -90,6 +91,24 @@ class Engine:
         """[n, hidden], as transformers' `inputs_embeds`."""
         return self._model().embed(ids)
 
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        """The LM head: [..., hidden] final hidden states to [..., vocabulary] fp32."""
+        with self._turns.turn():
+            return self._model().logits(hidden_states)
+
+    def logit_lens(self, vectors: Tensor, k: int = 5, norm: bool = True) -> lens.Tokens:
+        """Each vector's likeliest tokens and their probabilities, through the last norm and the LM head.
+
+        Final hidden states have passed that norm, and take `norm=False`.
+        """
+        with self._turns.turn():
+            return lens.logit_lens(self.checkpoint, vectors, k, norm)
+
+    def nearest_tokens(self, vectors: Tensor, k: int = 5) -> lens.Tokens:
+        """The tokens whose embeddings are nearest to each vector, and their cosines."""
+        with self._turns.turn():
+            return lens.nearest_tokens(self.checkpoint, vectors, k)
+
     def prefill(
         self, prompt: Prompt, after: Context | None = None, hidden_states: bool = False, taps: Taps = ()
     ) -> Context:
@@ -132,7 +151,7 @@ class Engine:
         return_exceptions: bool = False,
         **settings: Any,
     ) -> list[Solution]:
-        """Answer each question. `settings` are `Question`'s: max_new_tokens, seed, instruction, system, thinking."""
+        """Answer each question. `settings` are `Question`'s, such as max_new_tokens, seed, system and temperature."""
         asked = [replace(question, **settings) for question in as_questions(questions)]
         return collect(self.stream(asked, method, concurrency), "question", return_exceptions)
 

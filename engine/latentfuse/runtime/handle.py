@@ -7,24 +7,26 @@ import reprlib
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from operator import index
 from typing import Any, TypeVar
-from weakref import WeakSet
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from latentfuse.model.checkpoint import Checkpoint
-from latentfuse.question import Output, Question, random_key
+from latentfuse.question import Output, Question, random_key, stop_strings
+from latentfuse.runtime.account import Account
 from latentfuse.runtime.answering import Reply
+from latentfuse.runtime.endings import StopStrings, ThinkingBudget
 from latentfuse.runtime.execute.batch import Sampling
 from latentfuse.runtime.execute.gradient import GradientRunner, backward_bytes
 from latentfuse.runtime.inputs import Prompt, PromptReader, require_int, require_switches
 from latentfuse.runtime.kv.budget import require_memory
 from latentfuse.runtime.kv.context import Context
 from latentfuse.runtime.kv.edits import Edit, Reading, Site
+from latentfuse.runtime.lens import head_logits, latents_in, token_logprobs
 from latentfuse.runtime.schedule.decoding import Decoding, Feedback
 from latentfuse.runtime.schedule.generate import Generate
 from latentfuse.runtime.schedule.gradient import DifferentiableScore, Gradient, Objective
@@ -39,15 +41,8 @@ from latentfuse.runtime.tasks.timeline import Clock
 from latentfuse.text.detokenizer import Detokenizer
 
 Result = TypeVar("Result")
-
-
-@dataclass
-class Account:
-    """What one question has used."""
-
-    generated_tokens: int = 0
-    contexts: WeakSet[Context] = field(default_factory=WeakSet)
-    streamed: int = 0  # characters of the answer that have been shown
+Process = Callable[[list[int], Tensor], None]
+_UNASKED = Question("")  # how a generation that answers no question is decoded
 
 
 class Model:
@@ -58,7 +53,7 @@ class Model:
     ) -> None:
         self.checkpoint, self.chat, self.ops = checkpoint, checkpoint.chat, checkpoint.ops
         self.device, self.stop_ids = checkpoint.device, checkpoint.stop_ids
-        self.account = Account()
+        self.account = Account(checkpoint.decoder.weights)
         self.topic, self.clock = Topic(), clock
         self.on_text: Callable[[str], None] | None = None
         self.preamble: Context | None = None  # the start of every question's prompt, computed once for the run
@@ -82,6 +77,8 @@ class Model:
         if self._reply is None:
             return output
         output = self._reply.ended(output)
+        if strings := self._stop_strings(None):
+            output = strings.ended(output, self._reply.last_stop)
         return replace(output, text=self._reply.opening(prompt) + output.text)
 
     def named(self, phase: str) -> Model:
@@ -93,6 +90,12 @@ class Model:
     def embed(self, ids: Sequence[int] | Tensor) -> Tensor:
         """[n, hidden] in the model's dtype, as transformers' `inputs_embeds`."""
         return self._reader.embed(ids)
+
+    def logits(self, hidden_states: Tensor) -> Tensor:
+        """The LM head: [..., hidden] final hidden states to [..., vocabulary] fp32. It is not differentiable."""
+        logits = head_logits(self.checkpoint, hidden_states)
+        self.account.head(logits.shape[:-1].numel())
+        return logits
 
     def context(self, *parts: Prompt) -> Context:
         """A context that is computed when first used, in the same step as the request that uses it."""
@@ -112,6 +115,7 @@ class Model:
         edits, sites = self._place(taps, OwnRows(known, len(context) - known))
         _edit_new_links(context, known, edits)
         readings = self._readings(sites, range(known, len(context)) if hidden_states else None)
+        self.account.read(context)
         await self._submit(Prefill(context, readings))
         if readings:
             values = [reading.values(len(context)) for reading in readings]
@@ -137,7 +141,10 @@ class Model:
         sources = tracked_sources(candidates, taps) if torch.is_grad_enabled() else []
         context, placed, top_k = self._scoring(context, candidates, taps, top_k, logits, bool(sources))
         if sources:
-            return await self._submit(DifferentiableScore(context, placed, top_k, self._gradients, sources))
+            request = DifferentiableScore(context, placed, top_k, self._gradients, sources)
+            scores, count_backward = await self._submit(request), self._backward_counter(request, placed)
+            scores.logits.grad_fn.register_hook(count_backward)
+            return scores
         return await self._submit(Score(context, placed, top_k, logits, hidden_states))
 
     async def gradient(
@@ -157,9 +164,9 @@ class Model:
         candidates, taps = self._reader.candidates(candidates), as_taps(taps)
         context, placed, top_k = self._scoring(context, candidates, taps, top_k, True, True)
         sources, objective = named_sources(of, candidates, taps), objective or (lambda scores: scores.confidence)
-        values, gradients = await self._submit(
-            Gradient(context, placed, top_k, self._gradients, sources, objective=objective)
-        )
+        request = Gradient(context, placed, top_k, self._gradients, sources, objective=objective)
+        values, gradients = await self._submit(request)
+        self._backward_counter(request, placed)()
         return values, gradients if isinstance(of, list | tuple) else gradients[0]
 
     async def last(self, *parts: Prompt) -> tuple[Tensor, Tensor]:
@@ -168,6 +175,8 @@ class Model:
         row, edits = context.last_row()
         vector = row if isinstance(row, Tensor) else self.embed(row).float()
         self._reader.require_room(len(context))
+        self.account.read(context)
+        self.account.head(1)
         request = Score(context.cut(len(context) - 1), Candidates(vector[None], edits), 1, True, True)
         scores = await self._submit(request)
         assert scores.logits is not None and scores.hidden_states is not None
@@ -177,52 +186,71 @@ class Model:
         self,
         *parts: Prompt,
         max_new_tokens: int,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
-        top_k: int = 0,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        min_p: float | None = None,
+        stop: Sequence[str] | str | None = None,
+        thinking_budget: float | None = None,
+        begun: Sequence[int] | None = None,
+        logprobs: bool = False,
         key: int | None = None,
         stop_ids: Iterable[int] | int | None = None,
         hidden_states: int = 0,
         keep_context: bool = False,
         feedback: Feedback | None = None,
-        process: Callable[[list[int], Tensor], None] | None = None,
+        process: Process | None = None,
         final: bool = False,
         taps: Taps = (),
     ) -> Output:
         """Continue a prompt: greedily, or with draws that depend on `key` and the token's position alone.
 
+        The options from `temperature` to `thinking_budget` are the question's unless they are given.
+        `begun` are tokens at the prompt's end with which the answer starts. They count towards that budget, and the
+        caller joins them to the output and passes the whole to `as_reply`.
         With no `key`, each call draws afresh, from the question's seed. `stop_ids` replaces the checkpoint's.
         `process(tokens so far, logits)` is called once for each new token, and may edit its logits in place.
         `final` marks the generation that is the method's answer, so that it is streamed. `taps` count their positions
         from the end of a leading Context, or from its last position if nothing follows it, on into the answer.
         """
-        max_new_tokens = require_int("max_new_tokens", max_new_tokens, 1)
-        hidden_states = max_new_tokens if hidden_states is True else require_int("hidden_states", hidden_states, 0)
+        require_switches(logprobs=logprobs)
+        cap, asked = require_int("max_new_tokens", max_new_tokens, 0), self._question
+        hidden_states = cap if hidden_states is True else require_int("hidden_states", hidden_states, 0)
         if not isinstance(feedback, Feedback | None):
             raise TypeError(f"feedback must be a Feedback(kind, steps), not {feedback!r}")
         if key is None:
-            key = (
-                (self._reply.question.key if self._reply else random_key)("call", *await Place()) if temperature else 0
-            )
-        sampling, stops = self._sampling(temperature, top_p, top_k, key), self._stops(stop_ids)
+            sampled = asked.temperature if temperature is None else temperature
+            key = (asked.key if self._reply else random_key)("call", *await Place()) if sampled else 0
+        sampling, stops = self._sampling(temperature, top_p, top_k, min_p, key), self._stops(stop_ids)
         prompt = self._prompt(parts, private=bool(taps := as_taps(taps)))
         reply = self._reply if self._reply and self._reply.runs_on and stop_ids is None else None
-        opening = self._reply.opening(prompt) if self._reply else ""
-        on_tokens = self._streamer(opening, reply is not None) if final and self.on_text else None
-        hooks = process, on_tokens, reply.has_ended if reply else None
-        decoding = Decoding(max_new_tokens, stops, sampling, keep_context, feedback, *hooks)
-        self._reader.require_room(len(prompt), max_new_tokens + decoding.silent_steps, "max_new_tokens")
+        opening, strings = self._reply.opening(prompt) if self._reply else "", self._stop_strings(stop)
+        on_tokens = self._streamer(opening, reply is not None, strings) if final and self.on_text else None
+        endings = [it.has_ended for it in (reply, strings) if it]
+        has_ended = (lambda ids: any(ending(ids) for ending in endings)) if endings else None
+        process = self._within_budget(process, thinking_budget, opening, begun or ()) if cap else None
+        hooks = process, on_tokens, has_ended
+        # With a cap of 0 it picks one token, which costs no row, and drops it.
+        decoding = Decoding(max(cap, 1), stops, sampling, keep_context or asked.keep_latents, feedback, *hooks)
+        self._reader.require_room(len(prompt), cap + decoding.silent_steps, "max_new_tokens")
         last, known = len(prompt) - 1, min(_known(parts), len(prompt) - 1)
-        edits, sites = self._place(taps, OwnRows(known, len(prompt) - known, max_new_tokens + decoding.silent_steps))
+        edits, sites = self._place(taps, OwnRows(known, len(prompt) - known, cap + decoding.silent_steps))
         # The request computes the prompt's last row and the new ones, and applies the edits to those itself.
         _edit_new_links(prompt, _known(parts), tuple(edit.before(last) for edit in edits))
-        first = last + decoding.silent_steps
-        readings = self._readings(sites, range(first, first + hidden_states) if hidden_states else None)
+        first, states = last + decoding.silent_steps, max(hidden_states, cap * logprobs)
+        readings = self._readings(sites, range(first, first + states) if states else None)
+        self.account.read(prompt)
         output = await self._submit(Generate(prompt, decoding, self.checkpoint, self.topic, edits, readings))
-        if hidden_states:
+        if states:
             output = replace(output, hidden_states=output.readings[-1], readings=output.readings[:-1])
-        self.account.generated_tokens += len(output.token_ids)
-        output = reply.ended(output) if reply else output
+        output = self._accounted(output if cap else _without_tokens(output), len(prompt), first + 1, keep_context)
+        if logprobs:
+            output = replace(output, logprobs=token_logprobs(self.checkpoint, output.hidden_states, output.token_ids))
+        if states:
+            output = replace(output, hidden_states=output.hidden_states[:hidden_states] if hidden_states else None)
+        output = reply.ended(output) if reply and cap else output
+        if strings and begun is None:
+            output = strings.ended(output, self._reply.last_stop if self._reply else [])
         if sites:  # whose last rows may have been an invented turn's
             spans = (site.within(0, first + len(output.token_ids)) for site in sites)
             output = replace(output, readings=tuple(it[span] for it, span in zip(output.readings, spans, strict=True)))
@@ -251,8 +279,61 @@ class Model:
         for context in self.account.contexts:
             context.evict()
 
-    def _streamer(self, opening: str, runs_on: bool) -> Callable[[list[int]], None]:
-        detokenizer, length = Detokenizer(self.chat.decode, runs_on), len(opening)
+    @property
+    def _question(self) -> Question:
+        return self._reply.question if self._reply else _UNASKED
+
+    def _stop_strings(self, stop: Sequence[str] | str | None) -> StopStrings | None:
+        strings = self._question.stop if stop is None else stop_strings(stop)
+        return StopStrings(strings, self.chat) if strings else None
+
+    def _within_budget(
+        self, process: Process | None, budget: float | None, opening: str, begun: Sequence[int]
+    ) -> Process | None:
+        """`process`, and after it the edit that closes a thought."""
+        if (budget := self._question.thinking_budget if budget is None else budget) in (None, math.inf):
+            return process
+        close = ThinkingBudget(require_int("thinking_budget", budget, 0), self.chat, opening, begun)
+
+        def both(tokens: list[int], logits: Tensor) -> None:
+            if process:
+                process(tokens.copy(), logits)
+            close(tokens, logits)
+
+        return both
+
+    def _accounted(self, output: Output, prompt: int, start: int, keep_context: bool) -> Output:
+        """Count a generation whose first token stands at `start`. Its last token has not been computed."""
+        account, before, count = self.account, self.account.compute, len(output.token_ids)
+        end = start + max(count - 1, 0)
+        account.generated_tokens += count
+        account.forward(prompt, end)
+        account.head(count)
+        if output.context is not None:
+            account.settle(output.context.cut(end))
+            if self._question.keep_latents:
+                account.latents = (
+                    latents_in(output.context, len(self.checkpoint.decoder.spec.layers)) or account.latents
+                )
+        return replace(
+            output, flops=account.compute.flops - before.flops, context=output.context if keep_context else None
+        )
+
+    def _backward_counter(self, request: Gradient | DifferentiableScore, candidates: Candidates) -> Callable[..., None]:
+        """It holds numbers alone, since an autograd graph keeps it."""
+        account, start, lowest, (count, rows, _) = (
+            self.account,
+            len(request.context),
+            request.lowest,
+            candidates.rows.shape,
+        )
+        return lambda *_: account.backward(start, start + rows, count, lowest)
+
+    def _streamer(self, opening: str, runs_on: bool, strings: StopStrings | None) -> Callable[[list[int]], None]:
+        detokenizer, length = (
+            Detokenizer(self.chat.decode, runs_on, strings.longest - 1 if strings else 0),
+            len(opening),
+        )
         self.show(opening)
 
         def stream(ids: list[int]) -> None:
@@ -296,9 +377,22 @@ class Model:
         what = "gradients" if differentiable else "logits" if logits else f"top_k={top_k:,} scores"
         require_memory(f"{what} for {count:,} candidates of {rows:,} rows", size, self.device, "pass fewer at once")
         edits, reads = self._place(taps, OwnRows(len(context), rows, candidates=count))
+        self.account.read(context)
+        self.account.forward(len(context), len(context) + rows, count)
+        self.account.head(count * rows)
         return context, Candidates(self._reader.private(candidates, "candidates"), edits, reads), top_k
 
-    def _sampling(self, temperature: float, top_p: float, top_k: int, key: int) -> Sampling:
+    def _sampling(
+        self, temperature: float | None, top_p: float | None, top_k: int | None, min_p: float | None, key: int
+    ) -> Sampling:
+        asked = self._question
+        temperature, top_p = (
+            asked.temperature if temperature is None else temperature,
+            asked.top_p if top_p is None else top_p,
+        )
+        top_k, min_p = asked.top_k if top_k is None else top_k, asked.min_p if min_p is None else min_p
+        if min_p is None or not 0 <= min_p <= 1:
+            raise ValueError(f"min_p must be from 0 to 1, not {min_p}")
         if temperature is None or not 0 <= temperature < math.inf:
             raise ValueError(f"temperature must be 0 (greedy) or a positive number, not {temperature}")
         if top_p is None or not 0 < top_p <= 1:
@@ -306,7 +400,7 @@ class Model:
         top_k = min(require_int("top_k", top_k, 0), self.checkpoint.decoder.spec.vocabulary)
         # Below this, dividing by the temperature overflows; the draw would be the argmax anyway.
         temperature = float(temperature) if temperature > 1e-12 else 0.0
-        return Sampling(temperature, float(top_p), top_k, require_int("key", key, 0, 2**63 - 1))
+        return Sampling(temperature, float(top_p), top_k, require_int("key", key, 0, 2**63 - 1), float(min_p))
 
     def _stops(self, stop_ids: Any) -> frozenset[int]:
         if stop_ids is None:
@@ -316,9 +410,17 @@ class Model:
         except TypeError:
             raise TypeError(f"stop_ids must be token ids, not {reprlib.repr(stop_ids)}") from None
 
-    def _submit(self, request: Request[Any]) -> Request[Any]:
+    async def _submit(self, request: Request[Any]) -> Any:
         request.phase = self._phase or request.phase
-        return request
+        result = await request
+        self.account.engine_positions += request.rows_run
+        return result
+
+
+def _without_tokens(output: Output) -> Output:
+    context = output.context and output.context.cut(len(output.context) - 1)
+    states = None if output.hidden_states is None else output.hidden_states[:0]
+    return Output([], "", "length", 0, states, context, output.readings)
 
 
 def _known(parts: Sequence[Prompt]) -> int:

@@ -12,7 +12,7 @@ from uuid import uuid4
 
 from jinja2 import TemplateError
 
-from latentfuse.question import Question
+from latentfuse.question import Question, Turn
 from latentfuse.replies import THOUGHT_MARKERS
 from latentfuse.text.tokenizer import TOKENIZING, loses_spaces
 
@@ -62,6 +62,14 @@ class Chat:
         with TOKENIZING:
             return self.tokenizer.decode(ids, skip_special_tokens=not hidden, clean_up_tokenization_spaces=False)
 
+    def token_text(self, token: int) -> str:
+        """One token as it is shown: a special one by its name, and one that has no text by its number."""
+        if self.tokenizer is None or token >= len(self.tokenizer):
+            return f"<{token}>"
+        before = self.encode("a")[-1:]  # or a tokenizer would drop the token's leading space
+        text = self.special_tokens.get(token) or self.decode([*before, token]).removeprefix(self.decode(before))
+        return text if text and "\ufffd" not in text else f"<{token}>"
+
     def ends_a_heading(self, token: int) -> bool:
         """Whether its text has a colon, a closing bracket or a line's end."""
         if token not in self._heading_ends:
@@ -91,17 +99,19 @@ class Chat:
     def turns(self, question: Question, suffix: str = "") -> list[Message]:
         """The messages that ask `question`, with `suffix` at the end of the user's turn."""
         self._require_short(question.text, *map(str, question.choices))  # before they are joined
-        system = [{"role": "system", "content": question.system}] if question.system else []
-        return [*system, {"role": "user", "content": question.prompt + suffix}]
+        earlier = [*question.examples, *question.history]
+        system = "\n\n".join(filter(None, [question.system, *(text for role, text in earlier if role == "system")]))
+        turns = [*([("system", system)] if system else []), *(turn for turn in earlier if turn[0] != "system")]
+        return [{"role": role, "content": text} for role, text in [*turns, ("user", question.prompt + suffix)]]
 
     def ask(self, question: Question) -> list[int]:
         return self.pieces(self.turns(question), question.thinking)[0]
 
-    def preamble(self, system: str | None, thinking: bool) -> list[int]:
-        """The ids before a question's own text: the template's opening and the system prompt."""
+    def preamble(self, system: str | None, thinking: bool, examples: tuple[Turn, ...] = ()) -> list[int]:
+        """The ids before a question's own text: the template's opening, the system prompt and the examples."""
         if self.tokenizer is None:
             return []
-        first, second = (self.ask(Question(text, system=system, thinking=thinking)) for text in ("A", "7"))
+        first, second = (self.ask(Question(text, system=system, thinking=thinking, examples=examples)) for text in "A7")
         return [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))]
 
     def render(self, question: Question) -> str:

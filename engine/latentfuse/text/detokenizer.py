@@ -6,10 +6,13 @@ LONGEST_WAIT = 16  # tokens; bytes that have not become a character by then neve
 
 
 class Detokenizer:
-    """With `by_line`, it keeps back the last line that has any text, which may yet be cut as an invented turn."""
+    """With `by_line`, it keeps back the last line that has any text, which may yet be cut as an invented turn.
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], by_line: bool = False) -> None:
-        self._decode, self._by_line = decode, by_line
+    It always keeps back the last `hold` characters, which could be the start of a stop string.
+    """
+
+    def __init__(self, decode: Callable[[Sequence[int]], str], by_line: bool = False, hold: int = 0) -> None:
+        self._decode, self._by_line, self._hold = decode, by_line, hold
         # Tokens from `_start` to `_read` have been given out. They are decoded again with the new ones, since a
         # tokenizer drops a space at the start of a text.
         self._start = self._read = 0
@@ -30,5 +33,6 @@ class Detokenizer:
         self._start, self._read = self._read, read
         text = self._held + text[len(known) :]
         end = len(text[: text.rstrip().rfind("\n") + 1].rstrip()) if self._by_line else len(text)
+        end = min(end, max(len(text) - self._hold, 0))
         self._held = text[end:]
         return text[:end]

@@ -47,18 +47,20 @@ class Day:
     """The method that answers one wave."""
 
     settings: LatentEvolve
-    head: LatentHead
+    head: LatentHead  # the wave's, which knows its gain; each question counts its products on one of its own
     memory: Memory
     weaver: Weaver | None
     cycle: int  # counted from 1 over the memory's life
 
     async def solve(self, question: Question, model: Model) -> Solution:
-        settings, head = self.settings, self.head
+        settings, head = self.settings, LatentHead(model.checkpoint, model.account)
         rollouts = Rollouts(question, model, Judge(settings, CRITERIA, question, model))
         greedy = await rollouts.greedy(settings.latents, settings.latents)
         base = greedy.hidden_states
         start, neighbours = self.start(base)
-        latents, scores = await self.refine(question, rollouts, start)
+        if self.weaver:
+            model.account.compute += self.weaver.compute(1 + len(neighbours), settings.latents)
+        latents, scores = await self.refine(question, rollouts, start, head)
         means = [statistics.mean(quality) for quality in scores]
         # A step follows the judge's noise as readily as its signal, and on noise it only garbles the opening.
         undone = len(scores) > 1 and not has_risen(scores[0], scores[-1], settings.significance)
@@ -75,17 +77,20 @@ class Day:
         trace |= {"archived": archived, "cycle": self.cycle}
         if means:
             trace |= {"start_reward": means[0], "kept_reward": quality}
+        vectors = {"final_base": base, "final_start": start, "final": latents}
         if not archived:
-            return Solution(answer, trace)
+            return Solution(answer, trace, latents=vectors)
         note = {"id": question.id, "question": question.statement, "length": len(base), "quality": quality}
         note |= {name: trace[name] for name in ("opening_before", "opening_after")}
         before, after = (self._padded(rows).cpu().numpy() for rows in (base, latents))
-        return Lesson(answer, trace, episode=Episode(before, after, note))
+        return Lesson(answer, trace, latents=vectors, episode=Episode(before, after, note))
 
-    async def refine(self, question: Question, rollouts: Rollouts, latents: Tensor) -> tuple[Tensor, list[list[float]]]:
+    async def refine(
+        self, question: Question, rollouts: Rollouts, latents: Tensor, head: LatentHead
+    ) -> tuple[Tensor, list[list[float]]]:
         """The latents after the rounds of policy gradient (Eq. 6), and each round's scores."""
-        settings, head = self.settings, self.head
-        lr = settings.lr / head.gain if settings.lr_unit == "logits" else settings.lr
+        settings = self.settings
+        lr = settings.lr / self.head.gain if settings.lr_unit == "logits" else settings.lr
         scores, means = [], []
         for round in range(settings.rounds):
             keys = [question.key("opening", round, sample) for sample in range(settings.rollouts)]

@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from latentfuse import Engine, Solution
+from latentfuse import Compute, Engine, Solution
 from latentfuse.methods.latentevolve import LatentEvolve
 from latentfuse.methods.latentevolve.day import Day, Lesson
 from latentfuse.methods.latentevolve.memory import Memory
@@ -88,6 +88,11 @@ class Evolution(Learning):
             write_episodes(path, [solution.episode])
         else:
             path.unlink(missing_ok=True)
+        manifest = self.store.manifest()
+        if index == manifest.done > 0 and not self.frozen:  # the first question after a night bears its cost
+            for night in manifest.nights[-1:]:
+                if night["questions"] == manifest.questions:
+                    solution = replace(solution, compute=solution.compute + Compute(**night.get("compute", {})))
         return Solution(**{field.name: getattr(solution, field.name) for field in fields(Solution)})
 
     def require_kept(self, index: int, trace: dict[str, Any]) -> None:

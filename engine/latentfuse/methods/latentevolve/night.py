@@ -20,8 +20,8 @@ from latentfuse.methods.latentevolve.store import Episode
 from latentfuse.methods.latentevolve.weaver import Weaver, loading, out_of_memory
 from latentfuse.methods.shared.lm_head import reproducible
 from latentfuse.question import random_key
-from latentfuse.runtime.kv.budget import free_bytes
 from latentfuse.repository import require_folder_or_hub_id
+from latentfuse.runtime.kv.budget import free_bytes
 
 HOLD_OUT_EVERY = 5  # by episode number, so that no night ever trains on what a later one holds out
 HELD_OUT = 128  # the newest of them
@@ -66,7 +66,7 @@ def consolidate(
     others = [n for n in memory.episodes if n % HOLD_OUT_EVERY != HOLD_OUT_EVERY - 1]
     draws = random.Random(key := random_key("night", new.name))
     chosen = draws.sample(others, min(len(others), settings.night_episodes))
-    record = {"trained_on": len(chosen), "held_out": len(held_out)}
+    record: dict[str, Any] = {"trained_on": len(chosen), "held_out": len(held_out)}
     if not (chosen and held_out):
         console.print(f"No night: the memory has {len(memory.episodes)} episodes, too few to hold some out.")
         return record | {"kept": False}
@@ -83,6 +83,8 @@ def consolidate(
             error = _mean_error(weaver, train[:HELD_OUT], size, device)
             _train(weaver, batches, size, error, settings.night_lr, device)
             after = _mean_error(weaver, test, size, device)
+        checks = weaver.compute(2 * len(test) + len(train[:HELD_OUT]), settings.latents)
+        record["compute"] = vars(checks + weaver.compute(sum(map(len, batches)), settings.latents, training=True))
         if after <= before:  # not if training diverged to NaN
             weaver.save(new)
         return before, after

@@ -18,6 +18,7 @@ from transformers.utils.logging import set_tqdm_hook
 from latentfuse.durable import file_digest, naming, replace_file, sync
 from latentfuse.methods.latentevolve.store import FORMAT, MAPS, reading, require_weaver_files
 from latentfuse.model.checkpoint import load_transformers
+from latentfuse.question import Compute
 
 DIGESTS = "digests.json"  # of the weights, since damage can leave a file as long as it was. An older weaver has none.
 
@@ -108,6 +109,12 @@ class Weaver(nn.Module):
             if isinstance(error, OSError):
                 raise
             raise OSError(f"{folder / 'model.safetensors'} could not be written: {error}") from None
+
+    def compute(self, episodes: int, latents: int, training: bool = False) -> Compute:
+        """That of a pass: two FLOPs for each weight and position, and twice that again for training's way back."""
+        weights = self.body.num_parameters(exclude_embeddings=True) + sum(map(Tensor.numel, self.maps.values()))
+        positions = episodes * (latents + 1)
+        return Compute(positions, positions * training, (6 if training else 2) * weights * positions)
 
     def forward(self, base: Tensor) -> Tensor:
         """[n, L, hidden] to the same. It reads e and then the L latents, so padding affects only its own rows."""

@@ -11,7 +11,7 @@ from numbers import Real
 from typing import TYPE_CHECKING
 
 from latentfuse.methods.settings import Settings, setting
-from latentfuse.question import Output, Question
+from latentfuse.question import Compute, Output, Question
 from latentfuse.replies import THOUGHT_MARKERS, after_thought
 
 if TYPE_CHECKING:
@@ -86,7 +86,8 @@ class Judge:
         """Q of each answer: the weighted mean of its scores."""
         self.calls += len(answers)
         if self._settings.judge is not None:
-            return [_finite(self._settings.judge(self._question.statement, answer.text)) for answer in answers]
+            asked = self._question.transcript + self._question.statement
+            return [_finite(self._settings.judge(asked, answer.text)) for answer in answers]
         table, weights = await self.scores(answers), self._criteria.values()
         if self._pass_mark is not None:
             table = [[float(score >= self._pass_mark) for score in row] for row in table]
@@ -113,7 +114,8 @@ class Judge:
     def _layout(self) -> tuple[Context, list[int], list[list[int]]]:
         """What precedes an answer, what follows it, and each criterion up to the start of the reply."""
         chat, request = self._model.chat, REQUESTS[self._settings.verdicts]
-        start = f"Review this response.\n\nQuestion:\n{self._question.prompt}\n\nResponse:\n{chat.CUT}\n\n{chat.CUT}"
+        asked = self._question.transcript + self._question.prompt
+        start = f"Review this response.\n\nQuestion:\n{asked}\n\nResponse:\n{chat.CUT}\n\n{chat.CUT}"
         pieces = [chat.pieces([{"role": "user", "content": f"{start}{text} {request}"}]) for text in self._criteria]
         # A model whose template opens a thought would start to think, and not say Yes or No.
         opened = chat.opened_thought(False).strip()
@@ -148,6 +150,7 @@ class Judge:
         from latentfuse.methods.shared.lm_head import reproducible
 
         rows, yes = self._yes_and_no
+        self._model.account.compute += Compute(flops=2 * len(states) * rows.numel())
         with reproducible(rows.device):
             shares = (torch.stack(states)[:, None] * rows).sum(-1).softmax(-1)[:, :yes].sum(-1).tolist()
         if not all(map(math.isfinite, shares)):
@@ -155,7 +158,10 @@ class Judge:
         return shares
 
     async def _written(self, answer: Context, tail: list[int]) -> float:
-        reply = await self._model.generate(answer, tail, max_new_tokens=self._settings.verdict_tokens)
+        cap = self._settings.verdict_tokens  # a verdict is no answer, so the question's decoding is not its own
+        reply = await self._model.generate(
+            answer, tail, max_new_tokens=cap, temperature=0, stop=(), thinking_budget=math.inf
+        )
         score = read_verdict(reply.text)
         self.unreadable += score is None
         return score or 0.0  # a verdict that says neither is no pass

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from latentfuse.model.checkpoint import Checkpoint
+from latentfuse.runtime.account import Account
 from latentfuse.runtime.execute.step import to_device
 from latentfuse_kernels.arguments import Draws
 
@@ -32,7 +33,9 @@ def reproducible(device: torch.device) -> Iterator[None]:
 class LatentHead:
     """Latents are [n, hidden] fp32. Each position picks its token independently of the others."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, account: Account | None = None) -> None:
+        """Its products count towards a question's `account`."""
+        self._account = account or Account(checkpoint.decoder.weights)
         self.weight, self._ops, self._device = checkpoint.decoder.weights.head, checkpoint.ops, checkpoint.device
 
     @cached_property
@@ -42,6 +45,7 @@ class LatentHead:
             return float(self.weight.spread_rows(1024).var(0).sum())
 
     def logits(self, latents: Tensor) -> Tensor:
+        self._account.head(len(latents))
         return self._ops.project(latents, self.weight)
 
     def likeliest(self, logits: Tensor) -> Tensor:
@@ -75,6 +79,7 @@ class LatentHead:
         with reproducible(self._device):
             if logits is None:
                 return (shares[:, None, None] * self.weight.rows(tokens)).sum(0)
+            self._account.head(len(logits))
             mix = logits.softmax(-1).mul_(-shares.sum())
             for share, row in zip(shares, tokens.long(), strict=True):  # one by one, in a fixed order on a GPU too
                 mix.scatter_add_(1, row[:, None], share.expand(len(row), 1))

@@ -1,4 +1,4 @@
-"""Answers that go on greedily from given openings. No opening is decoded or judged twice."""
+"""Answers that go on from given openings. No opening is decoded or judged twice."""
 
 from __future__ import annotations
 
@@ -21,11 +21,12 @@ class Rollouts:
         self._prompt = model.context(model.chat.ask(question))
         self._answers: dict[Opening, Output] = {}
         self._quality: dict[Opening, float] = {}
-        self._asked = 0
+        self._asked, self._question = 0, question
 
     async def greedy(self, tokens: int, states: int) -> Output:
-        """The first `tokens` of the model's own answer, and the hidden states that predict the first `states`."""
-        return await self._model.generate(self._prompt, max_new_tokens=min(tokens, self._cap), hidden_states=states)
+        """The first `tokens` of the likeliest answer, and the hidden states that predict the first `states`."""
+        cap = min(tokens, self._cap)
+        return await self._model.generate(self._prompt, max_new_tokens=cap, temperature=0, hidden_states=states)
 
     def openings(self, tokens: Tensor) -> list[Opening]:
         """Each row of `tokens`, up to its first stop token."""
@@ -36,13 +37,16 @@ class Rollouts:
         return [tuple(row[:end]) for row, end in zip(rows, ends, strict=True)]
 
     def remember(self, opening: Opening, answer: Output) -> None:
-        self._answers[opening] = Output(answer.token_ids, answer.text, answer.finish_reason, answer.steps)
+        """A greedy answer is its opening's own, unless the question's answers are sampled."""
+        if not self._question.temperature:
+            self._answers[opening] = Output(answer.token_ids, answer.text, answer.finish_reason, answer.steps)
 
     async def answer(self, opening: Opening) -> Output:
         if opening not in self._answers:
             model, tokens, steps = self._model, list(opening), 0
-            if tokens[-1] not in model.stop_ids and len(tokens) < self._cap:
-                rest = await model.generate(self._prompt, tokens, max_new_tokens=self._cap - len(tokens))
+            if model.stop_ids.isdisjoint(tokens[-1:]) and len(tokens) < self._cap:
+                room, key = self._cap - len(tokens), self._question.key("rest", opening)
+                rest = await model.generate(self._prompt, tokens, max_new_tokens=room, key=key, begun=tokens)
                 tokens, steps = tokens + rest.token_ids, rest.steps
             stopped = tokens[-1] in model.stop_ids
             text = model.chat.decode(tokens[:-1] if stopped else tokens)

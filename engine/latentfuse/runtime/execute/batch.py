@@ -19,6 +19,7 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0
     key: int = 0
+    min_p: float = 0.0
 
 
 class Batch:

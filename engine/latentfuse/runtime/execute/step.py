@@ -1,7 +1,8 @@
 """A launched step: its results on the device, and the way back to the host."""
 
+import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -95,7 +96,16 @@ class Step:
         ints = to_device(np.array([[at, how.top_k] for _, how, at in draws], np.int32).T.copy(), logits.device)
         reals = np.array([[how.temperature, how.top_p] for _, how, _ in draws], np.float32).T.copy()
         temperature, top_p = to_device(reals, logits.device)
-        return self._ops.sample(logits, Draws(keys, ints[0], temperature, ints[1], top_p))
+        drawn = Draws(keys, ints[0], temperature, ints[1], top_p)
+        tokens = self._ops.sample(logits, drawn)
+        if not any(how.min_p for _, how, _ in draws):
+            return tokens
+        # Every filter keeps the likeliest tokens. So if min_p rules the drawn one out, it is the strictest of them,
+        # and the same noise picks the right token from those that it keeps.
+        gaps = [how.temperature * math.log(how.min_p) if how.min_p else -math.inf for _, how, _ in draws]
+        below = logits < logits.amax(1, keepdim=True) + to_device(np.array(gaps, np.float32), logits.device)[:, None]
+        again = self._ops.sample(logits.masked_fill(below, -math.inf), replace(drawn, top_p=torch.ones_like(top_p)))
+        return again.where(below.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0], tokens)
 
     @cached_property
     def picks(self) -> Picks:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from latentfuse.model.checkpoint import Checkpoint
@@ -17,18 +18,36 @@ class Feedback:
 
     "hidden" feeds the final hidden state back and emits no token. "soft" feeds the `top_k` likeliest tokens'
     embeddings, weighted by their probabilities at `temperature`, and emits the chosen token as usual.
+    With a `function` of the final hidden state [hidden] and the logits [vocabulary], either kind feeds its result.
     """
 
     kind: Literal["hidden", "soft"]
     steps: int
     top_k: int = 10
     temperature: float = 1.0
+    function: Callable[[Tensor, Tensor], Tensor] | None = None
 
     def __post_init__(self) -> None:
         if self.kind not in ("hidden", "soft"):
-            raise ValueError(f"feedback kind must be 'hidden' or 'soft', not {self.kind!r}")
+            hint = "; pass a function as function=" if callable(self.kind) else ""
+            raise ValueError(f"feedback kind must be 'hidden' or 'soft', not {self.kind!r}{hint}")
+        if not (self.function is None or callable(self.function)):
+            raise TypeError(f"feedback's function must be a function of hidden and logits, not {self.function!r}")
         if self.steps < 0 or self.top_k < 1 or not self.temperature > 0:
             raise ValueError(f"feedback needs steps >= 0, top_k >= 1 and temperature > 0, not {self}")
+
+    def next_input(self, hidden: Tensor, logits: Tensor, checkpoint: Checkpoint) -> Tensor:
+        """[1, hidden] fp32, from one row of a step's final hidden states and logits, which the next step overwrites."""
+        if self.function is None and self.kind == "soft":
+            return self.soft_input(logits[None], checkpoint)
+        vector = hidden.to(torch.float32, copy=True)
+        if self.function:
+            vector = self.function(vector, logits.clone())
+            if not isinstance(vector, Tensor) or vector.numel() != len(hidden):
+                given = list(vector.shape) if isinstance(vector, Tensor) else type(vector).__name__
+                raise ValueError(f"feedback's function must return a tensor of shape [{len(hidden)}], not {given}")
+            vector = vector.detach().to(hidden.device, torch.float32, copy=True)
+        return vector.reshape(1, -1)
 
     def soft_input(self, logits: Tensor, checkpoint: Checkpoint) -> Tensor:
         """[1, vocabulary] logits to the [1, hidden] mix of embeddings."""

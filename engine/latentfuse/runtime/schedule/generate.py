@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from latentfuse.model.checkpoint import Checkpoint
@@ -165,14 +164,13 @@ class Generate(Request[Output]):
             return
         pending, decoding, inputs = self._pending[-1], self.decoding, self._rows.inputs
         pending.step = step
-        if len(inputs) <= decoding.silent_steps:
-            inputs.append(step.hidden[pending.root_row, None].to(torch.float32, copy=True))
+        if silent := len(inputs) <= decoding.silent_steps:
             self._pending.pop()
-            return
-        if decoding.process:
+        elif decoding.process:
             self._process(pending, step)
-        if pending.feeds_vector and decoding.feedback:
-            inputs.append(decoding.feedback.soft_input(step.logits[pending.root_output, None], self._checkpoint))
+        if decoding.feedback and (silent or pending.feeds_vector):
+            hidden, logits = step.hidden[pending.root_row], step.logits[pending.root_output]
+            inputs.append(decoding.feedback.next_input(hidden, logits, self._checkpoint))
 
     def _process(self, pending: _Pending, step: Step) -> None:
         """Call the hook once for each token of the answer, in order, and so never for a draft that is rejected."""

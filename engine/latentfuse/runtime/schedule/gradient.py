@@ -39,6 +39,11 @@ class _Differentiated(Request[Result]):
         self._call, self._runner = Differentiable(candidates, len(context), top_k, sources, runner.runner), runner
         self.reserve = candidates.rows.shape[1]
 
+    @property
+    def lowest(self) -> int:
+        """The point at which its backward pass ends."""
+        return self._call.lowest
+
     def _forward(self, group: Sequence[_Differentiated[Any]], slots: Ints | None) -> Pass:
         """The group's rows have these `slots` of the pool or, with None, stand beside a copy of their contexts' KV."""
         tables, kv, rows = [it._table for it in group], None, sum(it._call.rows for it in group)
@@ -50,6 +55,7 @@ class _Differentiated(Request[Result]):
         batch = Batch(rows, rows)
         for request, table in zip(group, tables, strict=True):
             request._call.first, candidates = len(batch), request._call.candidates
+            request.rows_run += request._call.rows
             for number, inputs in enumerate(candidates.rows):
                 own = np.concatenate([table, slots[len(batch) :][: len(inputs)]])
                 request._add(batch, inputs, own, candidates.edits_of(number), len(inputs))

@@ -21,6 +21,7 @@ class Request(Generic[Result]):
     phase = ""
     label = ""  # its question, for profiles
     reserve = 0  # the slots beyond its context's that it needs to make progress
+    rows_run = 0  # in steps, drafts and recomputed rows included
     outgrown = False  # it has passed LongRoPE's short length, and must be admitted again to change its rotation
 
     def __init__(self, context: Context, readings: Sequence[Reading] = ()) -> None:

@@ -114,7 +114,8 @@ class Scheduler:
             with self.timeline.step(members) as record:
                 step = self.runner.run(batch, self._unread[0] if self._unread else None)
                 record(step)
-        for request, _ in members:
+        for request, rows in members:
+            request.rows_run += rows
             self._guard(request, request.launched, step)
         if step and batch.picks:
             step.pick(batch.draws, alternatives)

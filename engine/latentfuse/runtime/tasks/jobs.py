@@ -11,9 +11,10 @@ from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from latentfuse.question import Output, Question, Solution, random_key
+from latentfuse.question import Output, Question, Solution, Turn, as_turn, random_key
 from latentfuse.runtime.handle import Model
 from latentfuse.runtime.inputs import Prompt
 from latentfuse.runtime.kv.context import Context
@@ -57,11 +58,11 @@ def answers(
     """`owner` holds the contexts that the questions share."""
 
     @lru_cache(maxsize=8)
-    def preamble(system: str | None, thinking: bool) -> Context:
-        return owner.context(owner.chat.preamble(system, thinking))
+    def preamble(system: str | None, thinking: bool, examples: tuple[Turn, ...]) -> Context:
+        return owner.context(owner.chat.preamble(system, thinking, examples))
 
     async def answer(index: int, question: Question, model: Model) -> Solution:
-        model.preamble = preamble(question.system, question.thinking)
+        model.preamble = preamble(question.system, question.thinking, question.examples)
         model.answer_to(question)
         model.on_text = partial(on_text, index) if on_text else None
         solution = await method.solve(question, model)
@@ -70,20 +71,42 @@ def answers(
         model.show(solution.text)
         trace = _plain(solution.trace)
         model.clock.switch(None)
-        phases, tokens = model.clock.seconds, model.account.generated_tokens
-        return replace(solution, trace=trace, seconds=sum(phases.values()), generated_tokens=tokens, phases=phases)
+        phases, account = model.clock.seconds, model.account
+        latents = account.latents | solution.latents if question.keep_latents else {}
+        return replace(
+            solution,
+            trace=trace,
+            seconds=sum(phases.values()),
+            generated_tokens=account.generated_tokens,
+            phases=phases,
+            compute=account.compute,
+            engine_positions=account.engine_positions,
+            latents={
+                name: it.detach().to("cpu", torch.float32, copy=True).contiguous() for name, it in latents.items()
+            },
+        )
 
     return ((f"question {it.id or index}", partial(answer, index, it)) for index, it in enumerate(questions))
 
 
 def as_questions(questions: Any) -> Iterator[Question]:
-    """One or several strings, Questions, or rows of a question file, whose gold answers stay behind."""
-    for it in [questions] if isinstance(questions, str | Mapping) or hasattr(questions, "text") else questions:
+    """One or several strings, Questions, conversations or rows of a question file, whose gold answers stay behind."""
+    one = isinstance(questions, str | Mapping) or hasattr(questions, "text") or _is_conversation(questions)
+    for it in [questions] if one else questions:
+        if _is_conversation(it):
+            *history, (role, last) = map(as_turn, it)
+            if role != "user":
+                raise ValueError(f"a conversation must end with the user's turn, not the {role}'s")
+            it = Question(last, history=tuple(history))
         text = it if isinstance(it, str) else getattr(it, "text", None)
         if not isinstance(text, str):
             raise TypeError(f"a question is a string, or has a string as its .text, unlike this {type(it).__name__}")
         choices, name = tuple(getattr(it, "choices", None) or ()), str(getattr(it, "id", ""))
-        yield it if isinstance(it, Question) else Question(text, choices, name)
+        yield it if isinstance(it, Question) else Question(text, choices, name, history=getattr(it, "history", ()))
+
+
+def _is_conversation(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping) and "role" in value[0]
 
 
 def collect(outcomes: Outcomes, noun: str, return_exceptions: bool) -> list[Any]:

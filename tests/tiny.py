@@ -124,14 +124,20 @@ def error(actual, expected):
 
 
 class _FlatCosts:
+    def __init__(self, seconds):
+        self.seconds = seconds
+
     def record(self, rows, seconds):
         pass
 
     def __call__(self, rows):
-        return 1e3
+        return self.seconds
 
 
 def draft_freely(engine):
     """Make rows look free, as on a large model, so that whether drafts are tried does not depend on a clock."""
-    engine.scheduler.speculator.costs = _FlatCosts()
+    speculator = engine.scheduler.speculator
+    speculator.costs = _FlatCosts(1e3)
+    if hasattr(speculator.drafter, "costs"):
+        speculator.drafter.costs = _FlatCosts(1.0)
     return engine

@@ -11,8 +11,8 @@ QUESTIONS = [Question(text, instruction="", max_new_tokens=10) for text in ("Why
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_every_method(family):
-    busy = tiny.draft_freely(tiny.engine(tiny.model(family), batch_invariant=True))
+def test_every_method(family, drafter=None):
+    busy = tiny.draft_freely(tiny.engine(tiny.model(family), batch_invariant=True, drafter=drafter))
     alone = tiny.engine(tiny.model(family), batch_invariant=True, speculate=False)
     for name, kind in METHODS.items():
         method = kind(**{key: value for key, value in SMALL.items() if key in kind.__dataclass_fields__})
@@ -20,3 +20,7 @@ def test_every_method(family):
         assert [(it.token_ids, it.trace) for it in together] == [(it.token_ids, it.trace) for it in apart], name
         if name == "cot":
             assert together[0].token_ids == tiny.greedy(tiny.model(family), busy.chat.ask(QUESTIONS[0]), 10)
+
+
+def test_every_method_with_a_small_model_as_drafter(tiny_checkpoint):
+    test_every_method("llama", tiny_checkpoint)

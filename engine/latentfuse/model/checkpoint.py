@@ -16,7 +16,7 @@ from latentfuse.model.guard import Guard
 from latentfuse.model.live_lora import LiveAdapters, View, has_adapters
 from latentfuse.model.pretrained import Pretrained
 from latentfuse.model.sharing import require_plain_modules, take_weights, text_parameters
-from latentfuse.model.spec import read_spec, require_unquantised
+from latentfuse.model.spec import Spec, read_spec, require_unquantised
 from latentfuse.repository import Repository
 from latentfuse.text.chat import Chat
 from latentfuse.text.tokenizer import has_tokenizer, load_tokenizer
@@ -94,9 +94,16 @@ def load_transformers(
 
 
 def load_checkpoint(
-    source: Any, tokenizer: Any, dtype: torch.dtype | str, device: torch.device | str, batch_invariant: bool
+    source: Any,
+    tokenizer: Any,
+    dtype: torch.dtype | str,
+    device: torch.device | str,
+    batch_invariant: bool,
+    require_fit: Callable[[Spec, Any], None] = lambda spec, tokenizer: None,
 ) -> Checkpoint:
+    """`require_fit` may refuse the model, before any weights are read from files."""
     if isinstance(source, Checkpoint):
+        require_fit(source.decoder.spec, source.chat.tokenizer)
         return source
     live = not isinstance(source, str | os.PathLike | Pretrained)
     if live and not (isinstance(source, torch.nn.Module) and hasattr(source, "config")):
@@ -107,12 +114,15 @@ def load_checkpoint(
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(Repository(tokenizer))
     if live:
-        return _from_live_model(source, tokenizer, ops, chosen, place)
+        checkpoint = _from_live_model(source, tokenizer, ops, chosen, place)
+        require_fit(checkpoint.decoder.spec, checkpoint.chat.tokenizer)
+        return checkpoint
 
     model = source if isinstance(source, Pretrained) else Pretrained(source)
     spec = read_spec(model.config, place)  # refuses before any weights are read
     # The tokenizer comes first, so that the memory that its parsing needs is free again for the weights.
     chat = Chat(model.tokenizer if tokenizer is None and has_tokenizer(model.files) else tokenizer, spec.context_length)
+    require_fit(spec, chat.tokenizer)
     stop_ids = _stop_ids(model.config, model.generation_eos, chat)
     decoder = Decoder(spec, model.load(spec, ops, chosen or _dtype(model.dtype), place))
     return Checkpoint(model.files.name, decoder, ops, chat, stop_ids)

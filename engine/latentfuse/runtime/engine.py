@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from latentfuse.model.checkpoint import load_checkpoint
+from latentfuse.model.drafters import open_drafter
 from latentfuse.question import Output, Question, Solution
 from latentfuse.runtime import lens
 from latentfuse.runtime.execute.gradient import GradientRunner
@@ -27,7 +28,7 @@ from latentfuse.runtime.kv.context import Context
 from latentfuse.runtime.schedule.gradient import Objective
 from latentfuse.runtime.schedule.scheduler import MAX_OUTPUTS, Scheduler
 from latentfuse.runtime.schedule.score import Scores
-from latentfuse.runtime.speculate.ngrams import NgramDrafter
+from latentfuse.runtime.speculate.assembly import make_drafter
 from latentfuse.runtime.speculate.policy import Speculator
 from latentfuse.runtime.taps import Taps
 from latentfuse.runtime.tasks.driver import Driver
@@ -57,23 +58,32 @@ class Engine:
         tokenizer: Any = None,
         kv_tokens: int | None = None,
         speculate: bool = True,
+        drafter: str | os.PathLike[str] | None = None,
         batch_invariant: bool = False,
         enforce_eager: bool = False,
         gpu_memory_utilization: float = 0.9,
     ) -> None:
-        """`model` is a hub id, a folder or a loaded transformers model, whose weights are then shared, not copied."""
+        """`model` is a hub id, a folder or a loaded transformers model, whose weights are then shared, not copied.
+
+        `drafter` is the hub id or folder of a small model with the same tokenizer.
+        """
         if kv_tokens is not None:
             kv_tokens = require_int("kv_tokens", kv_tokens, 1, 2**31 - 1)
         if not 0 < gpu_memory_utilization <= 1:
             raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, not {gpu_memory_utilization}")
+        if drafter is not None and not speculate:
+            raise ValueError("a drafter needs speculation, which is switched off; leave out one of the two")
         began = time.perf_counter()
-        self.checkpoint = checkpoint = load_checkpoint(model, tokenizer, dtype, device, batch_invariant)
+        files = None if drafter is None else open_drafter(drafter)
+        fit = {"require_fit": files.require_fit} if files else {}
+        self.checkpoint = checkpoint = load_checkpoint(model, tokenizer, dtype, device, batch_invariant, **fit)
+        second = files.load(checkpoint, batch_invariant) if files else None
         self.device, self.dtype, self.chat = checkpoint.device, checkpoint.dtype, checkpoint.chat
-        kv_tokens = pool_size(checkpoint, kv_tokens, gpu_memory_utilization)
+        kv_tokens = pool_size(checkpoint, kv_tokens, gpu_memory_utilization, second.decoder.spec if second else None)
         self.startup = {"load": time.perf_counter() - began, "compile": 0.0, "capture": 0.0}
 
         runner = Runner(checkpoint.decoder, checkpoint.ops, kv_tokens, enforce_eager)
-        speculator = Speculator(NgramDrafter(self.chat.digits), checkpoint.ops) if speculate else None
+        speculator = Speculator(make_drafter(self.chat.digits, second, runner), checkpoint.ops) if speculate else None
         self._timeline = Timeline()
         self.scheduler = Scheduler(runner, SlotAllocator(kv_tokens), speculator, self._timeline)
         self._turns, self._gradients = Turns(self.scheduler), GradientRunner(runner)

@@ -206,6 +206,8 @@ class Run:
         if self.settings.in_process:
             return Worker(self.engine, self.shortest(), latents=self._latents)
         engine = replace(self.engine, model=self.shared["model"])  # on Ray, a worker's working directory is not ours
+        if engine.drafter and (folder := Path(engine.drafter).expanduser()).is_dir():
+            engine = replace(engine, drafter=str(folder.resolve()))
         return stack.enter_context(started(engine, self.settings, self.shortest(), self._latents))
 
     def _answer(self, job: MethodRun, indices: list[int], worker: Worker | Cluster) -> int:

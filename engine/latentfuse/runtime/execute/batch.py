@@ -32,6 +32,7 @@ class Batch:
         self.starts: list[int] = []
         self.shared: list[int] = []
         self.tables: list[Ints] = []
+        self.slots: Ints = np.zeros(0, np.int32)  # the slot that each row writes, once it is packed
         self.vectors: list[Tensor] = []
         self.taps = StepTaps()
         self.long_rows: list[int] = []  # those in LongRoPE's long rotation
@@ -95,6 +96,7 @@ class Batch:
         live = fields[:, : len(self)]
         live[0], live[1], live[3], live[4] = self.tokens, self.positions, self.starts, self.shared
         live[2] = table[live[3] + live[1]]
+        self.slots = live[2]
         fields[5, : len(self.outputs)] = self.outputs
         return table, fields
 

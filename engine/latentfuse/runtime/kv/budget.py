@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from latentfuse.model.checkpoint import Checkpoint
+from latentfuse.model.spec import Spec
 from latentfuse.runtime.allowance import free_memory
 from latentfuse.runtime.schedule.scheduler import MAX_OUTPUTS
 
@@ -43,10 +44,13 @@ def require_memory(what: str, size: int, device: torch.device, way_out: str) -> 
         raise MemoryError(f"{what} would take {_gib(size)} but {_gib(free)} is free; {way_out}")
 
 
-def pool_size(checkpoint: Checkpoint, kv_tokens: int | None, gpu_memory_utilization: float) -> int:
-    """The slots that were asked for, if they fit, or else as many as can be spared."""
+def pool_size(
+    checkpoint: Checkpoint, kv_tokens: int | None, gpu_memory_utilization: float, drafter: Spec | None = None
+) -> int:
+    """The slots that were asked for, if they fit, or else as many as can be spared. A drafter has KV in each too."""
     spec, device = checkpoint.decoder.spec, checkpoint.device
-    token_bytes, free = spec.kv_values * checkpoint.dtype.itemsize, free_bytes(device)
+    values = spec.kv_values + (drafter.kv_values if drafter else 0)
+    token_bytes, free = values * checkpoint.dtype.itemsize, free_bytes(device)
     if kv_tokens is not None:
         if kv_tokens * token_bytes > free:
             need = f"kv_tokens={kv_tokens:,} would take {_gib(kv_tokens * token_bytes)} but {_gib(free)} is free"
@@ -58,7 +62,7 @@ def pool_size(checkpoint: Checkpoint, kv_tokens: int | None, gpu_memory_utilizat
         routings = [layer.routing for layer in spec.layers]
         widest = max(it.chosen * (it.intermediate + spec.hidden) if it else 2 * spec.intermediate for it in routings)
         # A step's logits (static, sampled from and copied), its activations and its attention scratch.
-        workspace = 3 * MAX_OUTPUTS * spec.vocabulary * 4 + checkpoint.ops.step_rows * widest * 8
+        workspace = (4 if drafter else 3) * MAX_OUTPUTS * spec.vocabulary * 4 + checkpoint.ops.step_rows * widest * 8
         workspace += 4 * checkpoint.ops.graph_partials * spec.heads * spec.head_dim * 4
         budget = free - torch.cuda.mem_get_info(device)[1] * (1 - gpu_memory_utilization) - workspace
         way_out = "raise gpu_memory_utilization, or set kv_tokens"

@@ -86,6 +86,11 @@ class Context:
         """Its tokens in order, without the positions that hold vectors."""
         return [token for node, used in self.lineage() if isinstance(node.inputs, list) for token in node.inputs[:used]]
 
+    def tokens_by_position(self) -> list[int]:
+        """Its tokens, with -1 at each position that holds a vector."""
+        parts = (node.inputs[:used] if isinstance(node.inputs, list) else [-1] * used for node, used in self.lineage())
+        return [token for part in parts for token in part]
+
     def rotated(self, long: bool) -> Context:
         """The same rows, with keys in LongRoPE's long or short rotation. A sequence's length decides for all of it."""
         if long == self.long:

@@ -19,6 +19,7 @@ from latentfuse.runtime.schedule.decoding import Decoding
 from latentfuse.runtime.schedule.request import Request
 from latentfuse.runtime.speculate.drafter import Topic, Verified
 from latentfuse.runtime.speculate.tree import NO_DRAFT, ROOT, Tree
+from latentfuse_kernels.arguments import Ints
 
 # Slots kept free for each running answer. Fewer admit answers that are then preempted and computed again: for
 # answers of about 270 tokens in a full pool, 16 cost 15 to 24% more rows, and this many 2 to 4%.
@@ -73,6 +74,10 @@ class Generate(Request[Output]):
         if rows.computed != len(rows.inputs) - 1 or self._unfilled or self._feeds_vector() or not self.token_ids:
             return 0
         return int(max(min(self.decoding.max_new_tokens - len(self.token_ids), self._longest - rows.end) - 1, 0))
+
+    @property
+    def slots(self) -> Ints:
+        return self._rows.slots
 
     @property
     def length(self) -> int:

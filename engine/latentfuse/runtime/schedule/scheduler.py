@@ -114,6 +114,8 @@ class Scheduler:
             with self.timeline.step(members) as record:
                 step = self.runner.run(batch, self._unread[0] if self._unread else None)
                 record(step)
+            if self.speculator:
+                self.speculator.drafter.follow(batch, step)
         for request, rows in members:
             request.rows_run += rows
             self._guard(request, request.launched, step)

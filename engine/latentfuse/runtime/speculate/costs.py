@@ -1,9 +1,12 @@
-"""What a step costs at each count of rows."""
+"""What a step costs at each count of rows, and the account of what drafting has saved and wasted."""
 
 from bisect import bisect_left
 from collections.abc import Callable
 
+from latentfuse_kernels import Ops
+
 STALE_STEPS = 200  # a measurement is dropped after this many
+ALLOWANCE = 0.01  # the share of each step that drafting may waste
 
 
 class StepCosts:
@@ -49,11 +52,55 @@ class ModelledCosts:
 
     drafting = 0.18  # the host's work, during which the device idles
 
-    def __init__(self, bucket: Callable[[int], int]) -> None:
-        self._bucket = bucket
+    def __init__(self, bucket: Callable[[int], int], share: float = 1.0) -> None:
+        """`share` is the cost of one row, for a model that is not the engine's own."""
+        self._bucket, self._share = bucket, share
 
     def record(self, rows: int, seconds: float) -> None:
         pass
 
     def __call__(self, rows: int) -> float:
-        return 1 + self._bucket(rows) / 300
+        return self._share * (1 + self._bucket(rows) / 300)
+
+
+def costs_for(ops: Ops, share: float = 1.0) -> StepCosts | ModelledCosts:
+    """Where a row's rounding depends on the size of its step, no clock may decide that size."""
+
+    def bucket(rows: int) -> int:
+        return ops.bucket(rows, rows)[0]
+
+    return StepCosts(bucket) if ops.invariant_rows is None else ModelledCosts(bucket, share)
+
+
+class RunningRatio:
+    """The ratio of two sums, in which old terms fade. It starts at 1."""
+
+    def __init__(self) -> None:
+        self._above = self._below = 4.0
+
+    def add(self, above: float, below: float) -> None:
+        self._above, self._below = 0.97 * self._above + above, 0.97 * self._below + below
+
+    def __float__(self) -> float:
+        return self._above / self._below
+
+
+class Account:
+    """Drafting runs on credit, counted in plain steps: what it saves is paid in, and what it wastes is paid out.
+
+    While in debt it rests, and each step then pays a little in. That bounds the loss on any text.
+    """
+
+    def __init__(self, first: float = 1.0, most: float = 8.0, most_debt: float = 1.0) -> None:
+        self._balance, self._first, self._most = first, first, most
+        self._most_debt = most_debt  # one stall, such as a garbage collection, must not end drafting for good
+
+    @property
+    def in_debt(self) -> bool:
+        return self._balance < 0
+
+    def rest(self) -> None:
+        self._balance = min(self._balance + ALLOWANCE, max(self._balance, self._first))
+
+    def pay(self, saved: float, allowance: float = ALLOWANCE) -> None:
+        self._balance = min(max(self._balance + allowance + saved, -self._most_debt), self._most)

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from latentfuse.runtime.execute.step import Picks
+from latentfuse.runtime.execute.batch import Batch
+from latentfuse.runtime.execute.step import Picks, Step
 from latentfuse.runtime.kv.context import Context
-from latentfuse.runtime.speculate.tree import Tree
-
-Proposal = tuple[float, int, int]  # a node: its chance of being accepted, its parent among those before it, its token
+from latentfuse.runtime.speculate.tree import Proposal, Tree
+from latentfuse_kernels.arguments import Ints
 
 
 class Topic:
@@ -22,6 +22,10 @@ class Generation(Protocol):
     token_ids: list[int]
     topic: Topic
 
+    @property
+    def slots(self) -> Ints:
+        """Those of every position before its last token's."""
+
 
 @dataclass(slots=True)
 class Verified:
@@ -33,11 +37,34 @@ class Verified:
     root_output: int  # its row of `picks`, which those of the tree's nodes follow
 
 
+@dataclass(frozen=True)
+class Prices:
+    """What a drafter weighs its own work against. Costs are in seconds, or in plain steps where no clock is used."""
+
+    step: float  # the cost of the coming step without drafts
+    token: float  # what a token has lately cost, drafts included
+    row: float  # what each of the first few draft rows adds to the step
+    least_chance: float  # below which no draft row can pay for itself
+
+
 class Drafter(Protocol):
     alternatives: int  # how many of each row's likeliest tokens it wants in `Verified.picks`
+    most_nodes: int = 15  # in one tree, so that 16 rows are verified
+
+    def follow(self, batch: Batch, step: Step) -> None:
+        """Called with every step of the model, just after its launch."""
+        return
+
+    def prepare(self, depths: Mapping[Generation, int], prices: Prices) -> float | None:
+        """Run a model, if that pays, before `propose` is called for these generations. Returns the cost if it did."""
+        return None
 
     def propose(self, generation: Generation, depth: int, least_chance: float) -> Iterator[Proposal]:
         """The nodes of a tree below the last token, likeliest first. The caller takes as many as pay."""
+
+    def settle(self, verified: Mapping[Generation, Verified]) -> None:
+        """Called as each step is read, with or without drafts."""
+        return
 
     def learn(self, running: Sequence[Generation], verified: Mapping[Generation, Verified]) -> None:
         """Catch up with what has been generated and predicted. A GPU is busy with the next step meanwhile."""

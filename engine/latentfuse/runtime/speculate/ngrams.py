@@ -1,14 +1,12 @@
 """Guesses at the next tokens, from n-grams of what the model has read, written and predicted."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from heapq import heappop, heappush
 from weakref import WeakKeyDictionary
 
-from latentfuse.runtime.speculate.drafter import Generation, Proposal, Topic, Verified
-from latentfuse.runtime.speculate.tree import ROOT
+from latentfuse.runtime.speculate.drafter import Drafter, Generation, Topic, Verified
+from latentfuse.runtime.speculate.tree import ROOT, Followers, Path, Proposal, best_first
 
-Followers = dict[int, float]  # next tokens, weighted by how often and how surely they came
 # The latest tokens, and the same with each number as one mark, so that a phrase matches whatever its figures.
 History = tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -77,7 +75,7 @@ class Notes:
     read: set[int] = field(default_factory=set)  # hashes of the prompts' n-grams, so that siblings file each once
 
 
-class NgramDrafter:
+class NgramDrafter(Drafter):
     alternatives = 4
 
     def __init__(self, digits: frozenset[int] = frozenset()) -> None:
@@ -91,8 +89,20 @@ class NgramDrafter:
         self._run = Index(RUN_ENTRIES)
 
     def propose(self, generation: Generation, depth: int, least_chance: float) -> Iterator[Proposal]:
-        matcher = self._matchers.get(generation)
-        return matcher.propose(generation.token_ids, depth, least_chance) if matcher else iter(())
+        return best_first(self.chances(generation), depth, least_chance)
+
+    def chances(self, generation: Generation) -> Callable[[Path], Followers]:
+        """For the token after a path below the generation's last token. Ask for a path's parent before the path."""
+        if (matcher := self._matchers.get(generation)) is None:
+            return lambda path: {}
+        histories = {Path(): matcher.history(generation.token_ids, len(generation.token_ids))}
+
+        def after(path: Path) -> Followers:
+            if path:
+                histories[path] = matcher.extend(histories[path[:-1]], path[-1])
+            return matcher.predict(histories[path])
+
+        return after
 
     def learn(self, running: Sequence[Generation], verified: Mapping[Generation, Verified]) -> None:
         for generation in running:
@@ -167,8 +177,8 @@ class Matcher:
             index, masked, start, _ = self._sources[number]
             index.add(hash((number, history[masked][start:])), followers)
 
-    def predict(self, history: History) -> tuple[Followers, float]:
-        """Votes for the next token, and the total that turns them into chances. It has one vote for all others."""
+    def predict(self, history: History) -> Followers:
+        """The next token's chances, from the sources' votes. One more vote stands for any other token."""
         votes: Followers = {}
         total = 1.0
         for number, (index, masked, start, weight) in enumerate(self._sources):
@@ -181,21 +191,4 @@ class Matcher:
                     total += weight * mass
                     for token, count in followers.items():
                         votes[token] = votes.get(token, 0.0) + weight * count
-        return votes, total
-
-    def propose(self, tokens: list[int], depth: int, floor: float) -> Iterator[Proposal]:
-        """Nodes from the likeliest to be accepted down to `floor`: chance, parent among those yielded, token."""
-        heap: list[tuple[float, int, int, int, History]] = []
-        chance, node, level, history = 1.0, ROOT, 0, self.history(tokens, len(tokens))
-        while True:
-            if level < depth:
-                votes, total = self.predict(history)
-                least = floor * total / chance
-                for token, count in votes.items():
-                    if count >= least:
-                        heappush(heap, (-chance * count / total, node, token, level + 1, history))
-            if not heap:
-                return
-            chance, parent, token, level, history = heappop(heap)
-            chance, node, history = -chance, node + 1, self.extend(history, token)
-            yield chance, parent, token
+        return {token: count / total for token, count in votes.items()}

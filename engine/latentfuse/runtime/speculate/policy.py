@@ -8,16 +8,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from latentfuse.runtime.execute.step import Step
-from latentfuse.runtime.speculate.costs import ModelledCosts, StepCosts
-from latentfuse.runtime.speculate.drafter import Drafter, Generation, Verified
+from latentfuse.runtime.speculate.costs import Account, ModelledCosts, RunningRatio, costs_for
+from latentfuse.runtime.speculate.drafter import Drafter, Generation, Prices, Verified
 from latentfuse.runtime.speculate.tree import Tree
 from latentfuse_kernels import Ops
 
-MAX_DRAFT = 15  # for one sequence, so that 16 rows are verified
 MAX_VERIFIED_ROWS = 256  # past this, a row costs its arithmetic on every device
-# Drafting runs on credit, counted in plain steps: what it saves is paid in, and what it wastes is paid out.
-# While in debt it rests, and each plain step then pays a little in. That bounds the loss on any text.
-FIRST_CREDIT, MAX_CREDIT, MAX_DEBT, ALLOWANCE = 1.0, 8.0, 1.0, 0.01
 
 
 class Speculator:
@@ -28,47 +24,54 @@ class Speculator:
     def __init__(self, drafter: Drafter, ops: Ops) -> None:
         self.drafter, self._invariant = drafter, ops.invariant_rows is None
         self._max_rows = ops.invariant_rows or MAX_VERIFIED_ROWS
-        self.costs: Any = (StepCosts if self._invariant else ModelledCosts)(lambda rows: ops.bucket(rows, rows)[0])
+        self.costs: Any = costs_for(ops)
         self._unlearnt: WeakKeyDictionary[Generation, Verified] = WeakKeyDictionary()  # or it would keep KV alive
         self.restart()
 
     def restart(self) -> None:
         """Forget how well drafts did, as the next text may be of another kind."""
-        self._credit = FIRST_CREDIT
-        self._accepted = self._expected = 4.0  # running sums, whose ratio corrects the drafts' stated chances
+        self._account = Account()
+        # Tokens accepted over tokens expected, without a model and with one. It corrects the drafts' stated chances.
+        self._trust = RunningRatio(), RunningRatio()
+        self._speed_up = RunningRatio()
         self._attempt: tuple[int, float] | None = None  # the rows of a plain step, and the tokens expected beyond it
         self._drafted_step: Step | None = None
         self._spent = 0.0  # host seconds not yet paid for
+        self._prepared: float | None = None  # the cost of the drafter's own model, for which it keeps its own account
 
     def should_draft(self, plain_rows: int, generations: int, others_wait: bool) -> bool:
         """Whether a draft might pay. If not, a GPU's step need not wait for the tokens of the one before."""
-        self._plain, self._most = plain_rows, min(self._max_rows - plain_rows, MAX_DRAFT * generations)
-        if self._credit < 0 or not self.costs or self._most < 1 or plain_rows > MAX_VERIFIED_ROWS // 2:
+        self._plain, most = plain_rows, min(self._max_rows - plain_rows, self.drafter.most_nodes * generations)
+        if self._account.in_debt or not self.costs or most < 1 or plain_rows > MAX_VERIFIED_ROWS // 2:
             return False
         if others_wait and not self._invariant:
             return False
         plain_cost = self.costs(plain_rows)
-        extras = {min(self._most, 2**power) for power in range(max(plain_rows.bit_length() - 2, 0), 9)}
+        extras = {min(most, 2**power) for power in range(max(plain_rows.bit_length() - 2, 0), 9)}
         row_cost = min((self.costs(plain_rows + extra) - plain_cost) / extra for extra in extras)
         self._least_chance = max(0.02, row_cost * plain_rows / plain_cost)  # at which a row pays for itself
         return self._least_chance < 0.8
 
     def draft(self, depths: Mapping[Generation, int]) -> dict[Generation, Tree]:
         """The trees, of at most these depths, that together give the most expected tokens a second."""
-        began, generations = time.perf_counter(), list(depths)
-        trust = min(self._accepted / self._expected, 1.0)
+        generations, plain_cost = list(depths), self.costs(self._plain)
+        token, few = plain_cost / self._plain / max(float(self._speed_up), 1.0), 4 * max(len(generations), 1)
+        row = (self.costs(self._plain + few) - plain_cost) / few
+        prices = Prices(plain_cost, token, row, self._least_chance / min(float(self._trust[False]), 1.0))
+        self._prepared = self.drafter.prepare(depths, prices)
+        began, trust = time.perf_counter(), min(float(self._trust[self._prepared is not None]), 1.0)
 
         def proposals(index: int, generation: Generation) -> Iterator[tuple[float, int, int, int]]:
             proposed = self.drafter.propose(generation, depths[generation], self._least_chance / trust)
-            return ((-chance, index, parent, token) for chance, parent, token in islice(proposed, MAX_DRAFT))
+            return ((-chance, index, up, path[-1]) for chance, up, path in islice(proposed, self.drafter.most_nodes))
 
-        nodes = list(islice(merge(*map(proposals, range(len(generations)), generations)), self._most))
-        best_rate, count, expected, best_expected = self._plain / self.costs(self._plain), 0, 0.0, 0.0
+        nodes = list(islice(merge(*map(proposals, range(len(generations)), generations)), self._max_rows - self._plain))
+        best_saving, count, expected, best_expected = 0.0, 0, 0.0, 0.0
         for size, node in enumerate(nodes, 1):
             expected -= node[0]
-            rate = (self._plain + trust * expected) / self.costs(self._plain + size)
-            if rate > best_rate:
-                best_rate, count, best_expected = rate, size, expected
+            saving = trust * expected * prices.token - (self.costs(self._plain + size) - plain_cost)
+            if saving > best_saving:
+                best_saving, count, best_expected = saving, size, expected
         chosen: dict[int, list[tuple[int, int]]] = {}
         for _, index, parent, token in nodes[:count]:
             chosen.setdefault(index, []).append((parent, token))
@@ -92,18 +95,16 @@ class Speculator:
         """Note what a step cost, and pay for its drafts with the tokens that they gained."""
         if step.rows == sum(1 + len(part.tree) for part in verified.values()):
             self.costs.record(step.rows, step.ended.since(step.began))
+        self.drafter.settle(verified)
         if self._attempt is None or step is not self._drafted_step:
-            self._credit = min(self._credit + ALLOWANCE, max(self._credit, FIRST_CREDIT))
+            self._account.rest()
             return
         (plain, expected), self._attempt, self._drafted_step = self._attempt, None, None
         accepted = sum(len(generation.token_ids) - part.known - 1 for generation, part in verified.items())
-        self._accepted, self._expected = (
-            0.97 * self._accepted + accepted + 0.01,
-            0.97 * self._expected + expected + 0.01,
-        )
-        spent = self._spent if self._invariant else ModelledCosts.drafting
-        cost = (self.costs(step.rows) + spent) / self.costs(plain)
-        # One stall, such as a garbage collection, must not end drafting for good.
-        self._credit = min(max(self._credit + ALLOWANCE + 1 + accepted / plain - cost, -MAX_DEBT), MAX_CREDIT)
+        self._trust[self._prepared is not None].add(accepted + 0.01, expected + 0.01)
+        spent, plain_cost = self._spent if self._invariant else ModelledCosts.drafting, self.costs(plain)
+        gained, paid = 1 + accepted / plain, (self.costs(step.rows) + spent) / plain_cost
+        self._account.pay(gained - paid if self._prepared is None else max(gained - paid, 0.0))
+        self._speed_up.add(gained, min(paid + (self._prepared or 0.0) / plain_cost, 4.0))  # a stall is no guide
         self._spent = 0.0
         self._unlearnt.update(verified)

@@ -1,9 +1,29 @@
-"""The draft tokens that one step verifies for one sequence."""
+"""The draft tokens that one step verifies for one sequence, and the search for the likeliest of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from heapq import heappop, heappush
 
 ROOT = -1
+Path = tuple[int, ...]  # the tokens from below the root down to a node
+Followers = dict[int, float]  # next tokens, each with a weight or a chance
+Proposal = tuple[float, int, Path]  # a node: its chance of being accepted, its parent among those before it, its path
+
+
+def best_first(chances: Callable[[Path], Followers], depth: int, floor: float) -> Iterator[Proposal]:
+    """Nodes from the likeliest to be accepted down to `floor`. `chances` gives those of the token after a path."""
+    heap: list[Proposal] = []
+    chance, node, path = 1.0, ROOT, Path()
+    while True:
+        if len(path) < depth:
+            for token, share in chances(path).items():
+                if chance * share >= floor:
+                    heappush(heap, (-chance * share, node, (*path, token)))
+        if not heap:
+            return
+        chance, parent, path = heappop(heap)
+        chance, node = -chance, node + 1
+        yield chance, parent, path
 
 
 @dataclass

@@ -1,0 +1,57 @@
+"""The checkpoint that is given as a drafter: which kind it is, whether it fits the model, and its weights."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from latentfuse.model.checkpoint import Checkpoint
+from latentfuse.model.decoder import Decoder
+from latentfuse.model.pretrained import Pretrained
+from latentfuse.model.spec import Spec, read_spec
+from latentfuse.repository import require_folder_or_hub_id
+from latentfuse.text.tokenizer import has_tokenizer
+from latentfuse_kernels import Ops, ops_for
+
+
+@dataclass(frozen=True)
+class LoadedDrafter:
+    decoder: Decoder
+    ops: Ops  # its own, as captured steps with the same ops overwrite each other's results
+
+
+def open_drafter(name: Any) -> "SmallModelFiles":
+    """Reads its config, which says what kind it is, and no weights."""
+    if not isinstance(name, str | os.PathLike):
+        raise TypeError(f"drafter must be a hub id or a folder, not {type(name).__name__}")
+    require_folder_or_hub_id(os.path.expanduser(name), "drafter")
+    try:
+        return SmallModelFiles(Pretrained(name))
+    except (OSError, ValueError) as error:
+        raise ValueError(f"drafter {os.fspath(name)} cannot be used: {error}") from error
+
+
+class SmallModelFiles:
+    def __init__(self, model: Pretrained) -> None:
+        self.name, self._model = model.files.name, model
+        self._spec = read_spec(model.config, torch.device("cpu"))
+
+    def require_fit(self, spec: Spec, tokenizer: Any) -> None:
+        """A token id must mean the same to both. Either may have more: added tokens, or a padded embedding."""
+        if tokenizer is None or not has_tokenizer(self._model.files):
+            if (size := self._spec.vocabulary) != spec.vocabulary:
+                raise self._refusal(f"it has {size:,} tokens and the model has {spec.vocabulary:,}")
+            return
+        theirs = {index: piece for piece, index in tokenizer.get_vocab().items()}
+        ours = self._model.tokenizer.get_vocab().items()
+        if differing := [(index, piece) for piece, index in ours if theirs.get(index, piece) != piece]:
+            index, piece = min(differing)
+            raise self._refusal(f"its token {index:,} is {piece!r} and the model's is {theirs[index]!r}")
+
+    def _refusal(self, reason: str) -> ValueError:
+        return ValueError(f"drafter {self.name} does not fit the model: {reason}; use one with the model's tokenizer")
+
+    def load(self, model: Checkpoint, batch_invariant: bool) -> LoadedDrafter:
+        ops, spec = ops_for(model.device, batch_invariant), read_spec(self._model.config, model.device)
+        return LoadedDrafter(Decoder(spec, self._model.load(spec, ops, model.dtype, model.device)), ops)

@@ -1,0 +1,21 @@
+"""Puts an engine's sources of drafts together."""
+
+from latentfuse.model.drafters import LoadedDrafter
+from latentfuse.runtime.execute.runner import Runner
+from latentfuse.runtime.speculate.combined import CombinedDrafter
+from latentfuse.runtime.speculate.draft_model import SCRATCH_SLOTS
+from latentfuse.runtime.speculate.drafter import Drafter
+from latentfuse.runtime.speculate.ngrams import NgramDrafter
+from latentfuse.runtime.speculate.small_model import SmallModel
+
+LAYER_BYTES = 54e6  # an H100 reads this many in the 18 microseconds that a layer costs beyond its weights
+
+
+def make_drafter(digits: frozenset[int], loaded: LoadedDrafter | None, runner: Runner) -> Drafter:
+    """N-grams, with the model that was given as a drafter if there is one. `runner` is the engine's."""
+    ngrams = NgramDrafter(digits)
+    if loaded is None:
+        return ngrams
+    own = Runner(loaded.decoder, loaded.ops, runner.kv.shape[3] + SCRATCH_SLOTS, eager=not runner.graph_rows)
+    ours, theirs = (it.decoder.weights.step_bytes + LAYER_BYTES * len(it.decoder.spec.layers) for it in (own, runner))
+    return CombinedDrafter(ngrams, SmallModel(own, runner.decoder.spec.vocabulary), ours / theirs)

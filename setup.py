@@ -14,9 +14,9 @@ native = Extension(
     "latentfuse_kernels._native",
     sources=sorted(glob("csrc/*.cpp")),
     depends=sorted(glob("csrc/*.h")),
-    define_macros=[("Py_LIMITED_API", "0x030B0000")],
+    define_macros=[("Py_LIMITED_API", "0x030A0000")],
     py_limited_api=True,
     extra_compile_args=[*flags, "-fno-strict-aliasing", "-fvisibility=hidden", *openmp],
     extra_link_args=openmp,
 )
-setup(ext_modules=[native], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+setup(ext_modules=[native], options={"bdist_wheel": {"py_limited_api": "cp310"}})

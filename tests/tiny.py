@@ -2,9 +2,9 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from latentfuse import Engine
+from latentfuse import Engine, compat
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SPECIAL = ["<pad>", "<s>", "<|end|>", "<|turn|>"]
@@ -48,13 +48,16 @@ FAMILIES = {
         "logits_scaling": 0.7,
     },
 }
+FAMILIES = {name: it for name, it in FAMILIES.items() if name in CONFIG_MAPPING}  # an old transformers lacks some
 
 
 def config(family="llama", **changes):
     shape = {"hidden_size": 64, "intermediate_size": 112, "num_hidden_layers": 2, "vocab_size": VOCABULARY}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
     ids = {"pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}
-    return AutoConfig.for_model(family, **{**shape, **heads, **ids, **FAMILIES.get(family, {}), **changes})
+    made = AutoConfig.for_model(family, **{**shape, **heads, **ids, **FAMILIES.get(family, {}), **changes})
+    compat.adopt_rope_parameters(made)
+    return made
 
 
 def randomise(model, seed=0):
@@ -70,7 +73,7 @@ def randomise(model, seed=0):
 
 
 def model(family="llama", seed=0, **changes):
-    return randomise(AutoModelForCausalLM.from_config(config(family, **changes), dtype=torch.float32), seed)
+    return randomise(AutoModelForCausalLM.from_config(config(family, **changes)), seed)
 
 
 def tokenizer(template=TEMPLATE):

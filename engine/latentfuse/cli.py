@@ -13,6 +13,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from latentfuse.console import add_note
 from latentfuse.evaluation.data.layouts import MOST_CHARACTERS, require_short
 from latentfuse.evaluation.settings import DataSettings, EngineSettings, InputError, PromptSettings, RunSettings
 from latentfuse.methods import METHODS
@@ -45,7 +46,7 @@ def run(arguments: Namespace) -> int:
         failures = plan.complete()
     except (KeyboardInterrupt, OSError) as error:
         if any(job.folder.samples.exists() for job in plan.jobs):
-            error.add_note(_RESUME)
+            add_note(error, _RESUME)
         raise
     Report([plan.directory]).show()
     print(f"\nFor charts and each question's answers: latentfuse report {shlex.quote(str(plan.directory))}")

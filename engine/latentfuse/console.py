@@ -1,5 +1,10 @@
-"""The one console for progress and notices, so that a night's bar nests inside a run's."""
+"""How the user is told things. There is one console, so that a night's bar nests inside a run's."""
 
 from rich.console import Console
 
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """`error.add_note`, which Python 3.10 lacks."""
+    vars(error).setdefault("__notes__", []).append(note)

@@ -6,11 +6,12 @@ import argparse
 import dataclasses
 import json
 import re
-import tomllib
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
+
+import tomli
 
 from latentfuse.evaluation.settings import InputError
 from latentfuse.methods import import_object, method_class
@@ -117,7 +118,7 @@ class Parser(argparse.ArgumentParser):
             raise InputError("a settings file must be .toml or .json")
         if (size := path.stat().st_size) > _MOST_BYTES:
             raise InputError(f"{size:,} bytes are too many for a settings file; questions go to --dataset")
-        content = (json if path.suffix.lower() == ".json" else tomllib).loads(path.read_text("utf-8-sig"))
+        content = (json if path.suffix.lower() == ".json" else tomli).loads(path.read_text("utf-8-sig"))
         if not isinstance(content, dict):
             raise InputError('it must hold an object, such as {"limit": 10}')
         words = []

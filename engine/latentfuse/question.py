@@ -22,7 +22,7 @@ CHOICE_INSTRUCTION = (
 def random_key(*parts: object) -> int:
     """A 63-bit key for the counter-based generator, from values with a stable repr."""
     plain = tuple(int(it) if isinstance(it, Integral) and not isinstance(it, int) else it for it in parts)  # numpy's
-    return int.from_bytes(hashlib.blake2b(repr(plain).encode(), digest_size=8).digest()) >> 1
+    return int.from_bytes(hashlib.blake2b(repr(plain).encode(), digest_size=8).digest(), "big") >> 1
 
 
 def stop_strings(stop: Any) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ import tiny
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, Cache
 
-from latentfuse import accelerate
+from latentfuse import accelerate, compat
 
 FAMILIES = [*tiny.FAMILIES, "gemma3"]
 
@@ -35,8 +35,8 @@ def assert_same(actual, expected, tolerance=1e-4):
     assert type(actual) is type(expected)
     if isinstance(expected, Cache):
         assert actual.get_seq_length() == expected.get_seq_length()
-        assert [type(it) for it in actual.layers] == [type(it) for it in expected.layers]
-        assert_same(*([(it.keys, it.values) for it in cache.layers] for cache in (actual, expected)), tolerance)
+        assert [*map(type, getattr(actual, "layers", ()))] == [*map(type, getattr(expected, "layers", ()))]
+        assert_same(*(compat.cache_tensors(cache) for cache in (actual, expected)), tolerance)
     elif isinstance(expected, dict):
         assert list(actual) == list(expected)
         assert_same(list(actual.values()), list(expected.values()), tolerance)

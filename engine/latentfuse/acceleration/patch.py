@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 
+from latentfuse import compat
 from latentfuse.acceleration import support
 from latentfuse.acceleration.arguments import Call, require_plain_loop
 from latentfuse.acceleration.forward import carries_gradient, forward
@@ -221,7 +222,7 @@ class Acceleration(Usage):
                 require_plain_call(name, module)
             if getattr(original, "__func__", None) is not type(model).generate:
                 raise Unsupported("the model's generate was replaced")
-            return original(**arguments | {"streamer": None, "custom_generate": loop})
+            return compat.generate_with_loop(model, loop, arguments | {"streamer": None})
         except REFUSALS as reason:
             self._note(str(reason))
         with self._original_code():

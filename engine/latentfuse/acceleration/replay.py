@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 from transformers import DynamicCache
 
+from latentfuse import compat
 from latentfuse.acceleration.arguments import CACHE_NAME, Call
 from latentfuse.acceleration.checksums import Checksums
 from latentfuse.model.inspection import HOOKS
@@ -78,7 +79,7 @@ class Replay:
             if (parameter.dtype, parameter.device, parameter.shape) == (now.dtype, now.device, now.shape):
                 weight.data = parameter.data
         states = output.hidden_states[1:] if call.hidden_states else [output.last_hidden_state]
-        caches = (tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
+        caches = compat.cache_tensors(cache) if call.use_cache else []
         return [embeddings, *(weights[name] for name in self.learning), *states, *caches]
 
     def _weight(self, index: int, name: str, edited: bool) -> Tensor:

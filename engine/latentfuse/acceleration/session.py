@@ -1,13 +1,13 @@
 """An engine on a live model's weights, with its memory of recent inputs."""
 
-from copy import copy, deepcopy
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 
+from latentfuse import compat
 from latentfuse.acceleration.logit_cache import LogitCache
 from latentfuse.acceleration.replay import Original
 from latentfuse.acceleration.support import Unsupported
@@ -62,9 +62,7 @@ class Session:
         self._longest, self.input_scale, final = spec.context_length, spec.input_scale, len(spec.layers)
         self._points = [*range(final - 1 if every_layer else 0), final]  # transformers leaves the last layer's out
         self.prefixes = PrefixCache(self.engine, self._points)
-        self._empty_cache = DynamicCache(config=decoder.config)
-        for layer in self._empty_cache.layers:
-            layer.lazy_initialization(weights.head.data, weights.head.data)  # it reads only their dtype and device
+        self.cache = compat.cache_maker(decoder.config, weights.head.data)
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -98,16 +96,6 @@ class Session:
         """The first of transformers' `hidden_states`."""
         return embeddings if self.input_scale == 1 else embeddings * self.input_scale
 
-    def cache(self, keys_and_values: list[Tensor]) -> Any:
-        cache = copy(self._empty_cache)  # a millisecond quicker than making one
-        cache.layers = [copy(layer) for layer in cache.layers]
-        for layer, keys, values in zip(cache.layers, keys_and_values[::2], keys_and_values[1::2], strict=True):
-            if layer.is_sliding:
-                layer.update(keys, values)
-            else:  # `update` would copy them again
-                layer.keys, layer.values = keys, values
-        return cache
-
 
 def _with_own_rotations(spec: Spec, decoder: Any, length: int) -> Spec:
     """Casting a model rounds its rope frequencies too, so the tables come from its module and not from its config."""
@@ -115,7 +103,8 @@ def _with_own_rotations(spec: Spec, decoder: Any, length: int) -> Spec:
     positions = torch.arange(length, device=decoder.device)[None]
     tables: dict[Any, Tensor] = {None: no_rotation(length, decoder.device)}
     for rope in {layer.rope for layer in spec.layers if layer.rope is not None}:
-        cos, sin = deepcopy(decoder.rotary_emb)(positions.float(), positions, *rope)  # a call can write to its buffers
+        module, which = compat.rotary_embedding(decoder, *rope)
+        cos, sin = deepcopy(module)(positions.float(), positions, *which)  # a call can write to its buffers
         tables[rope] = torch.cat([cos[0].chunk(2, -1)[0], sin[0].chunk(2, -1)[0]], -1)
     layers = tuple(replace(layer, rotation=tables[layer.rope]) for layer in spec.layers)
     return replace(spec, layers=layers, context_length=length, short_length=None)

@@ -9,8 +9,9 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
+from latentfuse import compat
 from latentfuse.model.decoder import Decoder
 from latentfuse.model.guard import Guard
 from latentfuse.model.live_lora import LiveAdapters, View, has_adapters
@@ -82,11 +83,11 @@ def load_transformers(
     name: str, dtype: torch.dtype | str, auto: Any = AutoModelForCausalLM, revision: str | None = None
 ) -> Any:
     """With no code but transformers' own: a config can name an attention, or a quantiser, that comes from the hub."""
-    config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    config = compat.read_config(name, revision)
     require_unquantised(config)
     inert = {"trust_remote_code": False, "weights_only": True, "use_kernels": False, "attn_implementation": None}
     model, report = auto.from_pretrained(
-        name, revision=revision, config=config, dtype=dtype, output_loading_info=True, **inert
+        name, revision=revision, config=config, output_loading_info=True, **inert, **{compat.DTYPE: dtype}
     )
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise ValueError(f"checkpoint {name} lacks {len(missing)} weights, such as {missing[0]}")

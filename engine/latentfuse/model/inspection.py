@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from latentfuse import compat
 from latentfuse.model.patches import Altered, Code, is_library_code, require_stock
 
 HOOKS = {
@@ -99,7 +100,7 @@ class Inspection:
         if buffers:  # as from_pretrained fills them
             module._buffers.update(buffers)
             with torch.device("cpu"):
-                stock._init_weights(module)
+                compat.fill_buffers(stock, module)
         constants = {
             it: value
             for it, value in vars(module).items()
@@ -141,7 +142,7 @@ def require_plain_call(name: str, module: nn.Module) -> None:
 
 
 def _implementations(config: Any) -> tuple[str, str]:
-    return config._attn_implementation or "eager", config._experts_implementation or "eager"
+    return config._attn_implementation or "eager", compat.experts_implementation(config)
 
 
 def _is_equivalent(forward: Any, module: Any) -> bool:

@@ -11,9 +11,9 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
-from transformers import cache_utils
-from transformers.integrations import moe
 from transformers.utils.generic import GeneralInterface
+
+from latentfuse import compat
 
 LIBRARIES = ("torch", "transformers", "kernels")  # transformers wraps some of its functions with the third
 # The modules that hold a decoder's arithmetic. What they call elsewhere is checked, but is not read in its turn.
@@ -29,7 +29,6 @@ FOLLOWED = (
     "torch.nn.modules.sparse",
 )
 NAMESPACES = ("torch", "torch.nn", "torch.nn.functional")  # whose attributes count, as `linear` does in `F.linear`
-CACHES = (cache_utils.DynamicCache, cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 _CACHED = type(cache(len))
 
 
@@ -66,13 +65,13 @@ class Code:
             for method in ("forward", "__call__", "_call_impl", "_apply_gate"):
                 self._follow(kind, method)
             if hasattr(kind, "_apply_gate"):  # experts, whose `forward` finds this table through a closure
-                self._follow(_Registry(moe, "ALL_EXPERTS_FUNCTIONS"), experts)
+                self._follow(_Registry(compat.EXPERTS_MODULE, "ALL_EXPERTS_FUNCTIONS"), experts)
             for base in kind.__mro__:  # for `super().forward`, and for helpers such as `self._norm`
                 if "forward" in vars(base) and base is not torch.nn.Module:
                     self._follow(base, "forward")
                     for name in sorted(_names(inspect.unwrap(vars(base)["forward"]).__code__) & vars(base).keys()):
                         self._follow(base, name)
-        for kind in CACHES:
+        for kind in compat.CACHE_CLASSES:
             self._follow(kind, "update")
         self._owners, self._names = zip(*self._found, strict=True)
         self._values = list(self._found.values())
@@ -124,7 +123,7 @@ class Code:
 class _Registry:
     """The entries of a table of attention, mask or experts functions, as attributes."""
 
-    def __init__(self, module: ModuleType, name: str) -> None:
+    def __init__(self, module: Any, name: str) -> None:
         vars(self).update(__name__=name, _module=module)
 
     def __getattr__(self, key: str) -> Any:

@@ -11,9 +11,9 @@ import torch
 import transformers.activations  # noqa: F401  Every config class needs it, and a run imports faster all at once.
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 from torch import Tensor
-from transformers import AutoConfig
 
-from latentfuse.console import console
+from latentfuse import compat
+from latentfuse.console import add_note, console
 from latentfuse.model import lora
 from latentfuse.model.blocks import EMBEDDING, HEAD, Weights, build_weights
 from latentfuse.model.names import Shapes, affects_text, decoder_name, stored_parts, tie
@@ -36,12 +36,10 @@ class Pretrained:
             if not self._adapter:
                 raise ValueError(f"{path} holds no weights; save the adapter again")
         try:
-            self.config = AutoConfig.from_pretrained(
-                files.base.name, revision=files.base.revision, trust_remote_code=False
-            )
+            self.config = compat.read_config(files.base.name, files.base.revision)
         except (OSError, ValueError) as error:
             if files.adapter is not None:
-                error.add_note(f"It is the base_model_name_or_path in adapter_config.json of {files.name}.")
+                add_note(error, f"It is the base_model_name_or_path in adapter_config.json of {files.name}.")
             raise
         for key, tensor in self._adapter.items():  # an adapter that was trained with added tokens brings all the rows
             if decoder_name(key).replace(".base_layer", "") == EMBEDDING:
@@ -60,7 +58,7 @@ class Pretrained:
     def dtype(self) -> torch.dtype:
         """What transformers takes "auto" to mean: the config's, or else that of the first weight."""
         stored = (it.dtype for it in self._base.values() if it.dtype in DTYPES.values())
-        return self.config.dtype or next(stored, torch.float32)
+        return getattr(self.config, compat.DTYPE) or next(stored, torch.float32)
 
     def load(self, spec: Spec, ops: Ops, dtype: torch.dtype, device: torch.device) -> Weights:
         tied = self._may_tie and EMBEDDING in self._tensors and same(self._tensors[EMBEDDING], self._tensors[HEAD])

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from latentfuse.model.blocks import EMBEDDING, HEAD, Weights, build_weights
 from latentfuse.model.lora import Merged, Update
+from latentfuse.model.names import stored_parts
 from latentfuse.model.spec import Spec
 from latentfuse.model.stored import fill
 from latentfuse_kernels import Ops
@@ -32,6 +33,8 @@ def take_weights(
     named[HEAD] = model.get_output_embeddings().weight
 
     def join(shapes: dict[str, tuple[int, ...]]) -> Tensor:
+        if (parts := stored_parts(shapes, named)) != shapes:  # experts, each in modules of its own
+            return join(parts).view(*shapes.values())
         parameters = [named[name] for name in shapes]
         for parameter, (name, shape) in zip(parameters, shapes.items(), strict=True):
             if parameter.shape != shape:

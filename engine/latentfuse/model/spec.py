@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from latentfuse import compat
 from latentfuse.model.families import FAMILIES, Family, Routing, head_dim
 from latentfuse_kernels.arguments import Activation
 
@@ -72,8 +72,9 @@ def read_spec(full_config: Any, device: torch.device) -> Spec:
 
     uniform_kind = "sliding_attention" if family.window_in_every_layer else "full_attention"
     kinds = getattr(config, "layer_types", None) or [uniform_kind] * config.num_hidden_layers
-    by_kind = kinds[0] in config.rope_parameters
-    ropes = {(kind,): config.rope_parameters[kind] for kind in kinds} if by_kind else {(): config.rope_parameters}
+    parameters = compat.rope_parameters(config)
+    by_kind = kinds[0] in parameters
+    ropes = {(kind,): parameters[kind] for kind in kinds} if by_kind else {(): parameters}
     context_length = max(_context_length(config, family, rope) for rope in ropes.values())
     short_length = _short_length(ropes)
     rotations = {key: _rotation(config, key, rope, context_length, short_length, device) for key, rope in ropes.items()}
@@ -146,8 +147,7 @@ def _rotation(
             rotated = int(head_dim(config) * share)
             frequencies, scale = 1.0 / rope["rope_theta"] ** (torch.arange(0, rotated, 2).float() / rotated), 1.0
         else:
-            initialise = ROPE_INIT_FUNCTIONS[rope["rope_type"]]
-            frequencies, scale = initialise(config, seq_len=count, layer_type=key[0] if key else None)
+            frequencies, scale = compat.scaled_frequencies(config, rope["rope_type"], count, *key)
         angles = torch.arange(count, device=device).float()[:, None] * frequencies.to(device)
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
 

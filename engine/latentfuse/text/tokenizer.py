@@ -3,9 +3,10 @@
 import threading
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.models.auto.tokenization_auto import get_tokenizer_config, tokenizer_class_from_name
 
+from latentfuse import compat
 from latentfuse.repository import Repository
 
 # Whether markers stay text is a switch on the tokenizer, which each call sets and which engines may share.
@@ -19,12 +20,11 @@ def load_tokenizer(files: Repository, config: Any = None) -> Any:
     # AutoTokenizer loads any class that the checkpoint names, and no longer tells it to refuse the checkpoint's code.
     name = get_tokenizer_config(model, **version).get("tokenizer_class")
     name = name or getattr(config, "tokenizer_class", None)
-    name = name or PreTrainedConfig.get_config_dict(model, **version)[0].get("tokenizer_class")
+    name = name or compat.config_file(model, home.revision).get("tokenizer_class")
     named = name and tokenizer_class_from_name(name)
     if named and not (isinstance(named, type) and issubclass(named, PreTrainedTokenizerBase)):
         raise ValueError(f"checkpoint {model} has {name!r} as its tokenizer_class, which is not a tokenizer")
-    # Where mistral-common is installed, Mistral's checkpoints would get a tokenizer with no chat template.
-    options = {"trust_remote_code": False, "mistral_format": False}
+    options = {"trust_remote_code": False, **compat.TOKENIZER_OPTIONS}
     tokenizer = AutoTokenizer.from_pretrained(model, config=config, **options, **version)
     # Before 5.22, transformers builds the class that the config names, even where tokenizer.json is of another kind.
     return PreTrainedTokenizerFast.from_pretrained(model, **version) if loses_spaces(tokenizer) else tokenizer

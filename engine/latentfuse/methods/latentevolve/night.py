@@ -11,8 +11,9 @@ import torch
 from rich.progress import track
 from safetensors import safe_open
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
+from latentfuse.compat import read_config
 from latentfuse.console import console
 from latentfuse.methods.latentevolve import LatentEvolve
 from latentfuse.methods.latentevolve.memory import Memory, stack
@@ -35,7 +36,7 @@ def require_weaver(name: str, device: torch.device, pool: int) -> None:
     way_out = "give another causal LM, or night=false"
     with loading(f"weaver={name}", way_out):
         require_folder_or_hub_id(name)
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = read_config(name)
         with torch.device("meta"):  # a config may name classes of its own, or an attention kernel on the hub
             model = AutoModelForCausalLM.from_config(config, trust_remote_code=False, attn_implementation="eager")
         size = 4 * model.base_model.num_parameters()

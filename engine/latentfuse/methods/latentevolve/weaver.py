@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,24 +13,15 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 from transformers import AutoModel
-from transformers.utils.logging import set_tqdm_hook
+from typing_extensions import Self
 
+from latentfuse.compat import no_progress_bars
 from latentfuse.durable import file_digest, naming, replace_file, sync
 from latentfuse.methods.latentevolve.store import FORMAT, MAPS, reading, require_weaver_files
 from latentfuse.model.checkpoint import load_transformers
 from latentfuse.question import Compute
 
 DIGESTS = "digests.json"  # of the weights, since damage can leave a file as long as it was. An older weaver has none.
-
-
-@contextmanager
-def _no_bars() -> Iterator[None]:
-    """transformers' own would be drawn over the run's."""
-    hook = set_tqdm_hook(lambda bar, args, options: bar(*args, **{**options, "disable": True}))
-    try:
-        yield
-    finally:
-        set_tqdm_hook(hook)
 
 
 def out_of_memory(error: BaseException) -> bool:
@@ -56,11 +47,11 @@ class Weaver(nn.Module):
     def __init__(self, body: Any, maps: dict[str, Tensor]) -> None:
         super().__init__()
         self.body, self.maps = body, nn.ParameterDict(maps)
-        body.set_attn_implementation("eager")  # the fused kernels' backward passes add in no fixed order
+        body.config._attn_implementation = "eager"  # the fused kernels' backward passes add in no fixed order
         self.eval()
 
     @classmethod
-    @_no_bars()
+    @no_progress_bars()
     def pretrained(cls, name: str, hidden: int, generator: torch.Generator) -> Self:
         """With a zero output map, so that it starts as the identity."""
         with loading(f"weaver={name}", "restore its files, and the same command goes on"):
@@ -77,7 +68,7 @@ class Weaver(nn.Module):
         return cls(body, maps)
 
     @classmethod
-    @_no_bars()
+    @no_progress_bars()
     def load(cls, folder: Path) -> Self:
         require_weaver_files(folder)
         with reading(folder / DIGESTS) as path:
@@ -91,7 +82,7 @@ class Weaver(nn.Module):
             body = load_transformers(str(folder), torch.float32, AutoModel)
             return cls(body, {name: maps[name] for name in ("bias", "input", "output")})
 
-    @_no_bars()
+    @no_progress_bars()
     def save(self, folder: Path) -> None:
         """`folder` must be new. If writing fails, it is removed, so that a full disk gets its space back."""
         maps = {name: it.detach() for name, it in self.maps.items()}

@@ -1,9 +1,10 @@
 """The life cycle of everything that the scheduler runs."""
 
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
+from typing_extensions import Self
 
 from latentfuse.runtime.execute.batch import Batch
 from latentfuse.runtime.execute.step import Step

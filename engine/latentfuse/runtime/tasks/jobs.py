@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from latentfuse.console import add_note
 from latentfuse.question import Output, Question, Solution, Turn, as_turn, random_key
 from latentfuse.runtime.handle import Model
 from latentfuse.runtime.inputs import Prompt
@@ -123,7 +124,7 @@ def collect(outcomes: Outcomes, noun: str, return_exceptions: bool) -> list[Any]
     if failed:
         error = ordered[min(failed)]
         error.results = ordered
-        error.add_note(f"This is {noun} {min(failed)} of {len(ordered)}. The error's `results` lists every outcome.")
+        add_note(error, f"This is {noun} {min(failed)} of {len(ordered)}. The error's `results` lists every outcome.")
         raise error
     return ordered
 

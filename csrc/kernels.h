@@ -27,6 +27,7 @@ void run(const Op& op, Worker& worker) {
         case Kind::back_route: return back_route(op.back_route, worker);
         case Kind::back: return back_project(op.back, Rows(op.back), worker);
         case Kind::top_k: return top_k(op.top_k, worker);
+        case Kind::softmax: return softmax(op.softmax, worker);
         case Kind::sample: return sample(op.sample, worker);
         case Kind::noise: return noise(op.noise, worker);
         case Kind::backward: return backward(op.backward, worker);

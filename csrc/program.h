@@ -146,6 +146,13 @@ struct TopK {
     int32_t* ids;
 };
 
+struct Softmax {
+    const float* logits;
+    Int rows, vocabulary;
+    double coldness, floor;  // 1 / temperature, and reference.py's SOFTMAX_FLOOR
+    float *shares, *entropy;
+};
+
 struct Sample {
     const float* logits;
     Int rows, vocabulary;
@@ -179,7 +186,7 @@ struct Spans {
 
 enum class Kind : Int {
     embed, norm, qkv, attention, gated, add_norm, logits, tap, add_branch, route, routed, mix, back_route, back, top_k,
-    sample, noise, backward, bounds, spans
+    softmax, sample, noise, backward, bounds, spans
 };
 
 struct Op {
@@ -200,6 +207,7 @@ struct Op {
         BackRoute back_route;
         Product back;  // x @ weight[inputs, outputs], with no scratch
         TopK top_k;
+        Softmax softmax;
         Sample sample;
         Noise noise;
         Backward backward;

@@ -85,6 +85,30 @@ void top_k(const TopK& op, Worker& worker) {
     }
 }
 
+void softmax(const Softmax& op, Worker& worker) {
+    const Int size = op.vocabulary;
+    const float coldness = op.coldness, floor = op.floor;
+    for (Int row; (row = worker.claim(op.rows)) >= 0;) {
+        const float *logits = op.logits + row * size, top = maximum(logits, size);
+        float* powers = Worker::scratch(round_up(size, LANES));
+        double sum = 0, moment = 0;  // of e^x and of x e^x, where x is a logit's distance from the best
+        for (Int first = 0; first < size; first += 64 * LANES) {
+            Floats sums{}, moments{};
+            for (Int i = first; i < std::min<Int>(first + 64 * LANES, size); i += LANES) {
+                const Floats x = (load_some(logits + i, size - i, -INFINITY) - top) * coldness;
+                const Floats kept = choose(x < floor, Floats{}, x);
+                const Floats power = choose(x < floor, Floats{}, exponential(kept));
+                store(powers + i, power);
+                sums += power, moments += power * kept;
+            }
+            sum += total(sums), moment += total(moments);
+        }
+        const float scale = 1 / sum;
+        for (Int i = 0; i < size; ++i) op.shares[row * size + i] = powers[i] * scale;
+        op.entropy[row] = std::log(sum) - moment / sum;
+    }
+}
+
 // The token not below `floor` with the largest x + gumbel. x is padded with -inf to a multiple of 4 * LANES.
 Int gumbel_argmax(const float* x, Int size, float top, float floor, uint64_t key, uint32_t counter) {
     // A draw from 23 bits lies in (-3, 17), and below -log(1 - u). So few tokens need a draw, and fewer its logs.

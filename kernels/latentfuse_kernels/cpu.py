@@ -12,7 +12,7 @@ from latentfuse_kernels._native import instruction_sets
 from latentfuse_kernels.arguments import Activation, Attention, Draws, Layout, Norm, Router, Routes
 from latentfuse_kernels.cpu_program import HUGE_PAGE, Fields, Pool, Program, pages
 from latentfuse_kernels.matrix import Matrix
-from latentfuse_kernels.reference import Ops, Result
+from latentfuse_kernels.reference import SOFTMAX_FLOOR, Ops, Result
 
 __all__ = ["CpuOps", "instruction_sets"]
 
@@ -304,6 +304,13 @@ class CpuOps(Ops):
         source = program.activations("logits", logits, logits.shape)
         program.add("top_k", source, rows, vocabulary, k, logprobs.data_ptr(), ids.data_ptr())
         return logprobs, ids
+
+    def softmax(self, logits: Tensor, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
+        program, shape = self._program(), _matrix("logits", logits)
+        shares, entropy = program.result(*shape), program.result(shape[0])
+        source = program.activations("logits", logits, shape)
+        program.add("softmax", source, *shape, 1 / temperature, SOFTMAX_FLOOR, shares.data_ptr(), entropy.data_ptr())
+        return shares, entropy
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         program, (rows, vocabulary) = self._program(), _matrix("logits", logits)

@@ -34,6 +34,7 @@ _KINDS = (
     "back_route",
     "back",
     "top_k",
+    "softmax",
     "sample",
     "noise",
     "backward",

@@ -15,6 +15,7 @@ from latentfuse_kernels.matrix import Matrix
 
 Result = TypeVar("Result")
 WIDENED = 1 << 24  # weights that are held in fp32 at a time
+SOFTMAX_FLOOR = -50.0  # lower logits would lead to denormal numbers, which slow a CPU's products down a hundredfold
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
@@ -109,6 +110,10 @@ class Ops:
         `step` calls nothing else that touches a tensor's data. A result lasts until any captured step next runs.
         """
         return step
+
+    def capture_apart(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        """As `capture`, for work that calls torch too. It leaves the results of captured steps as they are."""
+        return work
 
     def plan(self, positions: Ints, starts: Ints, shared: Ints, layer: Attention, captured: bool) -> Plan:
         """`Layout.plan` for these rows, in layers of this shape."""
@@ -234,6 +239,15 @@ class Ops:
         normaliser = logits.logsumexp(-1, keepdim=True)
         broken = ~normaliser.isfinite()
         return (values[:, :k] - normaliser).masked_fill(broken, torch.nan), ids[:, :k].int().masked_fill(broken, -1)
+
+    def softmax(self, logits: Tensor, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
+        """The probabilities [R, vocabulary] and their entropy [R] in nats; NaN where `top_k` gives it.
+
+        A token whose logit lies further below the best than `SOFTMAX_FLOOR`, at this temperature, gets 0.
+        """
+        scaled = logits / temperature
+        shares = scaled.masked_fill(scaled - scaled.amax(-1, keepdim=True) < SOFTMAX_FLOOR, -torch.inf).softmax(-1)
+        return shares, torch.special.entr(shares).sum(-1)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         """[R] tokens: the kept token with the largest `logit / temperature + gumbel`; -1 where `top_k` gives it.

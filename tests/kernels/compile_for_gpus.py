@@ -66,6 +66,7 @@ def launch_everything(ops, decoder, rows):
     ops.tap(x, ints, reals, False, None, x)
     logits = ops.logits(x, ints[: BUCKETS[-1]], weights.head)
     ops.top_k(logits, 10)
+    ops.softmax(logits, 0.6)
     ops.sample(logits, Draws(empty(rows, dtype=torch.int64), ints, reals, ints, reals))
     ops.update(ops.perturb(residual, 1.0, 2**40, 0, 8)[0], reals, 2**40, 0)
     checksums([torch.empty(size, dtype=weights.dtype) for size in (spec.hidden, 3)])  # not meta, as it reads the sums

@@ -305,6 +305,17 @@ def test_top_k(backend, vocabulary, k):
     torch.testing.assert_close(logprobs.cpu(), expected, equal_nan=True)
 
 
+@pytest.mark.parametrize(("vocabulary", "temperature"), [(37, 1.0), (2500, 1.0), (2500, 0.125)])
+def test_softmax(backend, vocabulary, temperature):
+    logits = awkward_logits(vocabulary)
+    shares, entropy = backend("softmax", logits, temperature)
+    expected = (logits.double() / temperature).softmax(1)
+    for found in ((shares, entropy), reference("softmax", logits, temperature)):
+        torch.testing.assert_close(found[0].cpu(), expected.float(), rtol=1e-5, atol=1e-20, equal_nan=True)
+        torch.testing.assert_close(found[1].cpu(), -expected.xlogy(expected).sum(1).float(), equal_nan=True)
+    assert torch.equal(backend("softmax", logits[2:3], temperature)[1], entropy[2:3])
+
+
 def draws(rows, temperature, top_k, top_p):
     keys, counters = torch.randint(2**62, (rows,)), torch.randint(1000, (rows,), dtype=torch.int32)
     top_ks = torch.full((rows,), top_k, dtype=torch.int32)

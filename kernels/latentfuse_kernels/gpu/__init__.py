@@ -14,7 +14,7 @@ import triton
 from torch import Tensor
 
 from latentfuse_kernels.arguments import Activation, Attention, Ints, Layout, Norm, Plan, Router, Routes
-from latentfuse_kernels.gpu import attention, embed, experts, matmul, noise, rope, sample, tap, tiling, top_k
+from latentfuse_kernels.gpu import attention, distribution, embed, experts, matmul, noise, rope, sample, tap, tiling, top_k
 from latentfuse_kernels.gpu.flash import flash_attention
 from latentfuse_kernels.gpu.long_run import attend_run
 from latentfuse_kernels.gpu.norm import add_norm
@@ -36,6 +36,7 @@ class GpuOps(Ops):
     embed = staticmethod(embed.embed)
     back_route = staticmethod(experts.back_route)
     top_k = staticmethod(top_k.top_k)
+    softmax = staticmethod(distribution.softmax)
     sample = staticmethod(sample.sample)
     perturb = staticmethod(noise.perturb)
     update = staticmethod(noise.update)
@@ -45,6 +46,7 @@ class GpuOps(Ops):
         self.target = target or Target.of(device)
         self.invariant_rows = None if batch_invariant else CUBLAS_ROWS
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
+        self._graphs_apart: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._stream: Any = None
         self._logits: Any = None  # shared by all graphs, each of which would keep its own
         self._capturing = False
@@ -66,15 +68,19 @@ class GpuOps(Ops):
 
     def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
         with _CAPTURING:
-            return self._capture(step)
+            return self._capture(step, self._graphs)
 
-    def _capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
+    def capture_apart(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        with _CAPTURING:
+            return self._capture(work, self._graphs_apart)
+
+    def _capture(self, step: Callable[[], Result], graphs: WeakSet[torch.cuda.CUDAGraph]) -> Callable[[], Result]:
         self._stream = self._stream or torch.cuda.Stream(self.device)
-        # Graphs share one memory pool, which lasts as long as any of them.
-        graph, other, collecting = torch.cuda.CUDAGraph(), next(iter(self._graphs), None), gc.isenabled()
+        # These graphs share one memory pool, which lasts as long as any of them.
+        graph, other, collecting = torch.cuda.CUDAGraph(), next(iter(graphs), None), gc.isenabled()
         gc.disable()  # freeing a dead engine's graphs would abort the capture
         self._stream.wait_stream(torch.cuda.current_stream())
-        self._capturing = True
+        self._capturing = graphs is self._graphs
         try:
             with torch.cuda.stream(self._stream):
                 step()  # compiles, and lets cuBLAS allocate; running a step twice changes nothing
@@ -89,7 +95,7 @@ class GpuOps(Ops):
             if collecting:
                 gc.enable()
             torch.cuda.current_stream().wait_stream(self._stream)
-        self._graphs.add(graph)
+        graphs.add(graph)
 
         def replay() -> Result:
             graph.replay()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers import AutoConfig, DynamicCache, cache_utils
+from transformers import AutoConfig, AutoTokenizer, DynamicCache, PreTrainedTokenizerFast, cache_utils
 from transformers.configuration_utils import PretrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.utils import logging
@@ -24,8 +24,6 @@ CACHE_CLASSES = [
     if hasattr(cache_utils, name)
 ]
 EXPERTS_MODULE = import_module("transformers.integrations.moe") if VERSION_5 else None
-# Where mistral-common is installed, version 5 would give Mistral's checkpoints a tokenizer with no chat template.
-TOKENIZER_OPTIONS = {"mistral_format": False} if VERSION_5 else {}
 SLIDING = "sliding_attention"
 
 
@@ -48,6 +46,18 @@ def read_config(name: str, revision: str | None = None) -> Any:
     return config
 
 
+def read_tokenizer(name: str, revision: str | None, config: Any, stored: dict[str, Any]) -> Any:
+    """A checkpoint's tokenizer, whichever version saved it. `stored` is its tokenizer_config.json."""
+    options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
+    if VERSION_5:  # where mistral-common is installed, Mistral's would be a tokenizer with no chat template
+        return AutoTokenizer.from_pretrained(name, config=config, mistral_format=False, **options)
+    if isinstance(extra := stored.get("extra_special_tokens"), list):
+        options |= {"extra_special_tokens": {}, "additional_special_tokens": extra}
+    if stored.get("tokenizer_class") == "TokenizersBackend":
+        return PreTrainedTokenizerFast.from_pretrained(name, **options)
+    return AutoTokenizer.from_pretrained(name, config=config, **options)
+
+
 def adopt_rope_parameters(config: Any) -> None:
     """Version 4 ignores the `rope_parameters` that version 5 saves, and would rotate by its defaults."""
     if VERSION_5 or not (ropes := vars(config).pop("rope_parameters", None)):
@@ -57,7 +67,8 @@ def adopt_rope_parameters(config: Any) -> None:
         config.rope_local_base_freq = ropes[SLIDING]["rope_theta"]
     shared = ["rope_theta", "partial_rotary_factor"]
     for name in [*shared, "original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else shared:
-        setattr(config, name, rope.pop(name)) if name in rope else None
+        if name in rope:
+            setattr(config, name, rope.pop(name))
     config.rope_scaling = None if rope.get("rope_type", "default") == "default" else rope
 
 
@@ -65,7 +76,7 @@ def rope_parameters(config: Any) -> dict[str, Any]:
     """As version 5 has them: one rope's settings, or those of a rope for each layer type."""
     if VERSION_5:
         return config.rope_parameters
-    scaling = config.rope_scaling or {}
+    scaling = getattr(config, "rope_scaling", None) or {}
     rope = {**scaling, "rope_type": scaling.get("rope_type", scaling.get("type", "default"))}
     rope |= {"rope_theta": config.rope_theta, "partial_rotary_factor": getattr(config, "partial_rotary_factor", 1)}
     if rope["rope_type"] == "longrope":
@@ -100,6 +111,11 @@ def fill_buffers(decoder: Any, module: Any) -> None:
         module.inv_freq.copy_(module.rope_init_fn(module.config, None)[0])
     else:
         module.embed_scale.fill_(decoder.config.hidden_size**0.5)
+
+
+def body(model: Any) -> Any:
+    """The model without its LM head. In version 4, Gemma 3's `base_model` is the whole model."""
+    return getattr(model, "model", model) if model.base_model is model else model.base_model
 
 
 def experts_implementation(config: Any) -> str:

@@ -150,7 +150,7 @@ def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path):
 def test_smollm2_on_real_weights():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     reference, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(name, dtype="float32"),
+        AutoModelForCausalLM.from_pretrained(name).float(),
         AutoTokenizer.from_pretrained(name),
     )
     messages = [{"role": "user", "content": "What is the capital of France?"}]

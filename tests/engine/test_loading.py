@@ -15,7 +15,7 @@ from rich.console import Console
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, Gemma3Config
 
-from latentfuse import Engine
+from latentfuse import Engine, compat
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +32,7 @@ def tensors(value):
 
 
 def assert_loads_as_transformers(folder, dtype="auto"):
-    sources = folder, AutoModelForCausalLM.from_pretrained(folder)
+    sources = folder, AutoModelForCausalLM.from_pretrained(folder, **{compat.DTYPE: "auto"})
     ours, theirs = (Engine(source, dtype, kv_tokens=64).checkpoint for source in sources)
     weights = ours.decoder.weights, theirs.decoder.weights
     for mine, other in zip(*map(tensors, weights), strict=True):
@@ -180,7 +180,7 @@ def test_the_bar_shows_only_on_a_terminal(terminal, tiny_checkpoint, monkeypatch
 
 
 PEAK = """import re, sys
-from latentfuse import Engine
+from latentfuse import Engine, compat
 def resident(field):
     return 1024 * int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
 Engine(sys.argv[1], "bfloat16", "cpu", kv_tokens=64)  # for the imports

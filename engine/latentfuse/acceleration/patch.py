@@ -69,7 +69,7 @@ class Acceleration(Usage):
         self._differentiated = False  # whether backward followed the last call that carried a gradient
         self._overrides = Overrides()
 
-        self._body, self._head = model.base_model, model.get_output_embeddings()
+        self._body, self._head = compat.body(model), model.get_output_embeddings()
         self._wrap(self._body, "forward", self._forward)
         self._wrap(self._body, "_apply", self._apply)
         if self._head is not None:
@@ -139,7 +139,7 @@ class Acceleration(Usage):
         model, session = self._model, self._session
         support.require_family(model)
         support.require_plain_torch(model.get_decoder().device)
-        if model.base_model is not self._body or not self._overrides.alone(self._body, "forward"):
+        if compat.body(model) is not self._body or not self._overrides.alone(self._body, "forward"):
             raise Unsupported("the model's body or its forward was replaced")
         inspection, head = self._inspection(), model.get_output_embeddings()
         with _falling_back():

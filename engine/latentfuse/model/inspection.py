@@ -118,8 +118,8 @@ class Inspection:
 def surroundings(model: Any) -> Iterator[tuple[str, nn.Module]]:
     """The modules that a call of the whole model runs, apart from the decoder's."""
     yield type(model).__name__, model
-    if model.base_model is not model.get_decoder():
-        yield model.base_model_prefix, model.base_model
+    if (body := compat.body(model)) is not model.get_decoder():
+        yield "model", body
     yield "lm_head", model.get_output_embeddings()
 
 

@@ -3,7 +3,7 @@
 import threading
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.models.auto.tokenization_auto import get_tokenizer_config, tokenizer_class_from_name
 
 from latentfuse import compat
@@ -18,14 +18,14 @@ def load_tokenizer(files: Repository, config: Any = None) -> Any:
     home = files if _has_own(files) else files.base
     model, version = home.name, {"revision": home.revision}
     # AutoTokenizer loads any class that the checkpoint names, and no longer tells it to refuse the checkpoint's code.
-    name = get_tokenizer_config(model, **version).get("tokenizer_class")
+    stored = get_tokenizer_config(model, **version)
+    name = stored.get("tokenizer_class")
     name = name or getattr(config, "tokenizer_class", None)
     name = name or compat.config_file(model, home.revision).get("tokenizer_class")
     named = name and tokenizer_class_from_name(name)
     if named and not (isinstance(named, type) and issubclass(named, PreTrainedTokenizerBase)):
         raise ValueError(f"checkpoint {model} has {name!r} as its tokenizer_class, which is not a tokenizer")
-    options = {"trust_remote_code": False, **compat.TOKENIZER_OPTIONS}
-    tokenizer = AutoTokenizer.from_pretrained(model, config=config, **options, **version)
+    tokenizer = compat.read_tokenizer(model, home.revision, config, stored)
     # Before 5.22, transformers builds the class that the config names, even where tokenizer.json is of another kind.
     return PreTrainedTokenizerFast.from_pretrained(model, **version) if loses_spaces(tokenizer) else tokenizer
 

@@ -14,7 +14,19 @@ import triton
 from torch import Tensor
 
 from latentfuse_kernels.arguments import Activation, Attention, Ints, Layout, Norm, Plan, Router, Routes
-from latentfuse_kernels.gpu import attention, distribution, embed, experts, matmul, noise, rope, sample, tap, tiling, top_k
+from latentfuse_kernels.gpu import (
+    attention,
+    distribution,
+    embed,
+    experts,
+    matmul,
+    noise,
+    rope,
+    sample,
+    tap,
+    tiling,
+    top_k,
+)
 from latentfuse_kernels.gpu.flash import flash_attention
 from latentfuse_kernels.gpu.long_run import attend_run
 from latentfuse_kernels.gpu.norm import add_norm

@@ -195,7 +195,7 @@ def _rewards(_: Tally, summary: dict[str, Any]) -> dict[str, str]:
     if "rewarded" in summary:
         start, kept = summary["start_reward"], summary["kept_reward"]
         cells = {"n": f"{summary['rewarded']:,}", "start reward": f"{start:.3f}", "kept reward": f"{kept:.3f}"}
-        cells["gain"] = f"{kept - start:+z.3f}"
+        cells["gain"] = f"{round(kept - start, 3) + 0.0:+.3f}"  # adding 0.0 turns -0.0 into 0.0
     return cells | ({"undone": f"{summary['undone']:,}"} if "undone" in summary else {})
 
 

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from latentfuse.compat import read_config
+from latentfuse import compat
 from latentfuse.console import console
 from latentfuse.methods.latentevolve import LatentEvolve
 from latentfuse.methods.latentevolve.memory import Memory, stack
@@ -36,10 +36,10 @@ def require_weaver(name: str, device: torch.device, pool: int) -> None:
     way_out = "give another causal LM, or night=false"
     with loading(f"weaver={name}", way_out):
         require_folder_or_hub_id(name)
-        config = read_config(name)
+        config = compat.read_config(name)
         with torch.device("meta"):  # a config may name classes of its own, or an attention kernel on the hub
             model = AutoModelForCausalLM.from_config(config, trust_remote_code=False, attn_implementation="eager")
-        size = 4 * model.base_model.num_parameters()
+        size = 4 * compat.body(model).num_parameters()
     for path in sorted(Path(name).glob("model*.safetensors")):
         with loading(f"the weaver's {path}", f"restore it, {way_out}"), safe_open(path, "numpy"):
             pass

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import AutoModel
 from typing_extensions import Self
 
-from latentfuse.compat import no_progress_bars
+from latentfuse import compat
 from latentfuse.durable import file_digest, naming, replace_file, sync
 from latentfuse.methods.latentevolve.store import FORMAT, MAPS, reading, require_weaver_files
 from latentfuse.model.checkpoint import load_transformers
@@ -51,11 +51,11 @@ class Weaver(nn.Module):
         self.eval()
 
     @classmethod
-    @no_progress_bars()
+    @compat.no_progress_bars()
     def pretrained(cls, name: str, hidden: int, generator: torch.Generator) -> Self:
         """With a zero output map, so that it starts as the identity."""
         with loading(f"weaver={name}", "restore its files, and the same command goes on"):
-            body = load_transformers(name, torch.float32).base_model
+            body = compat.body(load_transformers(name, torch.float32))
         with torch.no_grad():  # through the module, which in some families scales its rows
             table = body.get_input_embeddings()
             embeddings = table(torch.arange(0, table.num_embeddings, max(table.num_embeddings // 1024, 1)))
@@ -68,7 +68,7 @@ class Weaver(nn.Module):
         return cls(body, maps)
 
     @classmethod
-    @no_progress_bars()
+    @compat.no_progress_bars()
     def load(cls, folder: Path) -> Self:
         require_weaver_files(folder)
         with reading(folder / DIGESTS) as path:
@@ -82,7 +82,7 @@ class Weaver(nn.Module):
             body = load_transformers(str(folder), torch.float32, AutoModel)
             return cls(body, {name: maps[name] for name in ("bias", "input", "output")})
 
-    @no_progress_bars()
+    @compat.no_progress_bars()
     def save(self, folder: Path) -> None:
         """`folder` must be new. If writing fails, it is removed, so that a full disk gets its space back."""
         maps = {name: it.detach() for name, it in self.maps.items()}

@@ -76,6 +76,12 @@ def model(family="llama", seed=0, **changes):
     return randomise(AutoModelForCausalLM.from_config(config(family, **changes)), seed)
 
 
+def head_config(**changes):
+    """A DFlash head's, for `model(num_hidden_layers=4)`."""
+    own = {"target_layer_ids": [0, 2], "mask_token_id": 3}
+    return config("qwen3", **{"block_size": 6, "num_target_layers": 4, "dflash_config": own, **changes})
+
+
 def tokenizer(template=TEMPLATE):
     """A token a byte. It adds BOS, as its template does."""
     pieces = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())]

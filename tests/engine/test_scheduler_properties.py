@@ -77,7 +77,7 @@ class HashRunner:
 class RandomDrafts:
     """Offers each answer its true next tokens, beside a wrong one, half of the time."""
 
-    drafter = SimpleNamespace(alternatives=1)
+    drafter = SimpleNamespace(alternatives=1, follow=lambda batch, step: None)
 
     def __init__(self, draws):
         self.draws = draws

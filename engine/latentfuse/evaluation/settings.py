@@ -78,7 +78,7 @@ class EngineSettings(Options):
     device: str = setting("auto", "auto, cpu, cuda or cuda:N", metavar="DEVICE")
     kv_tokens: int | None = setting(None, "the KV pool's size; by default, from free memory", least=1)
     speculate: bool = setting(True, "lossless speculative decoding")
-    drafter: str | None = setting(None, "a small model that drafts tokens for --model", metavar="ID_OR_FOLDER")
+    drafter: str | None = setting(None, "a small model or a DFlash head, for speed", metavar="ID_OR_FOLDER")
     batch_invariant: bool = setting(True, "answers that do not depend on the rest of the batch")
     enforce_eager: bool = setting(False, "no CUDA graphs")
     gpu_memory_utilization: float = setting(0.9, "the share of a GPU's memory to use", above=0, most=1)

@@ -2,12 +2,14 @@
 
 import os
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from latentfuse.model.checkpoint import Checkpoint
 from latentfuse.model.decoder import Decoder
+from latentfuse.model.dflash import DFlashConfig, DFlashHead, is_dflash
 from latentfuse.model.pretrained import Pretrained
 from latentfuse.model.spec import Spec, read_spec
 from latentfuse.repository import require_folder_or_hub_id
@@ -19,15 +21,17 @@ from latentfuse_kernels import Ops, ops_for
 class LoadedDrafter:
     decoder: Decoder
     ops: Ops  # its own, as captured steps with the same ops overwrite each other's results
+    head: DFlashHead | None = None
 
 
-def open_drafter(name: Any) -> "SmallModelFiles":
+def open_drafter(name: Any) -> "SmallModelFiles | HeadFiles":
     """Reads its config, which says what kind it is, and no weights."""
     if not isinstance(name, str | os.PathLike):
         raise TypeError(f"drafter must be a hub id or a folder, not {type(name).__name__}")
     require_folder_or_hub_id(os.path.expanduser(name), "drafter")
     try:
-        return SmallModelFiles(Pretrained(name))
+        model = Pretrained(name)
+        return HeadFiles(model) if is_dflash(model.config) else SmallModelFiles(model)
     except (OSError, ValueError) as error:
         raise ValueError(f"drafter {os.fspath(name)} cannot be used: {error}") from error
 
@@ -35,7 +39,7 @@ def open_drafter(name: Any) -> "SmallModelFiles":
 class SmallModelFiles:
     def __init__(self, model: Pretrained) -> None:
         self.name, self._model = model.files.name, model
-        self._spec = read_spec(model.config, torch.device("cpu"))
+        self._spec = read_spec(model.config, torch.device("meta"))
 
     def require_fit(self, spec: Spec, tokenizer: Any) -> None:
         """A token id must mean the same to both. Either may have more: added tokens, or a padded embedding."""
@@ -55,3 +59,19 @@ class SmallModelFiles:
     def load(self, model: Checkpoint, batch_invariant: bool) -> LoadedDrafter:
         ops, spec = ops_for(model.device, batch_invariant), read_spec(self._model.config, model.device)
         return LoadedDrafter(Decoder(spec, self._model.load(spec, ops, model.dtype, model.device)), ops)
+
+
+class HeadFiles:
+    def __init__(self, model: Pretrained) -> None:
+        self.name, self._model, self._config = model.files.name, model, DFlashConfig(model.config)
+
+    def require_fit(self, spec: Spec, tokenizer: Any) -> None:
+        if reason := self._config.misfit(spec):
+            raise ValueError(
+                f"drafter {self.name} does not fit the model: {reason}; use a head that was trained for it"
+            )
+
+    def load(self, model: Checkpoint, batch_invariant: bool) -> LoadedDrafter:
+        ops, spec = ops_for(model.device, batch_invariant), self._config.spec(model.decoder.spec, model.device)
+        head = self._model.load(spec, ops, model.dtype, model.device, build=partial(self._config.build, model.decoder))
+        return LoadedDrafter(head.decoder, ops, head)

@@ -15,7 +15,7 @@ from torch import Tensor
 from latentfuse import compat
 from latentfuse.console import add_note, console
 from latentfuse.model import lora
-from latentfuse.model.blocks import EMBEDDING, HEAD, Weights, build_weights
+from latentfuse.model.blocks import EMBEDDING, HEAD, build_weights
 from latentfuse.model.names import Shapes, affects_text, decoder_name, stored_parts, tie
 from latentfuse.model.spec import Spec
 from latentfuse.model.stored import DTYPES, Cast, Stored, fill, open_tensors, same
@@ -60,7 +60,16 @@ class Pretrained:
         stored = (it.dtype for it in self._base.values() if it.dtype in DTYPES.values())
         return getattr(self.config, compat.DTYPE) or next(stored, torch.float32)
 
-    def load(self, spec: Spec, ops: Ops, dtype: torch.dtype, device: torch.device) -> Weights:
+    def load(
+        self,
+        spec: Spec,
+        ops: Ops,
+        dtype: torch.dtype,
+        device: torch.device,
+        *,
+        build: Callable[..., Any] = build_weights,
+    ) -> Any:
+        """What `build` makes of the tensors. It takes the arguments of `build_weights`."""
         tied = self._may_tie and EMBEDDING in self._tensors and same(self._tensors[EMBEDDING], self._tensors[HEAD])
         wanted: Shapes = {}
 
@@ -68,7 +77,7 @@ class Pretrained:
             wanted.update(stored_parts(shapes, self._tensors))
             return torch.empty(_joined(shapes), dtype=dtype, device="meta")
 
-        build_weights(spec, rehearse, tied)
+        build(spec, rehearse, tied)
         self._require_exactly(wanted)
         with _bar(sum(map(math.prod, wanted.values())) * dtype.itemsize) as advance:
 
@@ -77,7 +86,7 @@ class Pretrained:
                 advance(whole.nbytes)
                 return whole
 
-            return build_weights(spec, take, tied)
+            return build(spec, take, tied)
 
     def read(self, shapes: Shapes, whole: Tensor) -> Tensor:
         """Fills `whole` with the named tensors, joined along their first axis."""

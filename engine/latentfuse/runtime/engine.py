@@ -65,7 +65,7 @@ class Engine:
     ) -> None:
         """`model` is a hub id, a folder or a loaded transformers model, whose weights are then shared, not copied.
 
-        `drafter` is the hub id or folder of a small model with the same tokenizer.
+        `drafter` is the hub id or folder of a small model with the same tokenizer, or of a DFlash head.
         """
         if kv_tokens is not None:
             kv_tokens = require_int("kv_tokens", kv_tokens, 1, 2**31 - 1)

@@ -31,6 +31,7 @@ class Batch:
         self.positions: list[int] = []
         self.starts: list[int] = []
         self.shared: list[int] = []
+        self.reach: list[int] = []  # empty, or for each row the last position that it sees, if that is past its own
         self.tables: list[Ints] = []
         self.slots: Ints = np.zeros(0, np.int32)  # the slot that each row writes, once it is packed
         self.vectors: list[Tensor] = []

@@ -56,6 +56,7 @@ class Runner:
         self._allocate_pool(kv_tokens)
         # For the points in `keep_states`: the stream of the position in each slot, which lasts as long as its KV.
         self.states: dict[int, Tensor] = {}
+        self.points_read: tuple[int, ...] = ()  # in every step, for a draft head
         self.graph_rows = rows = 0 if eager else ops.graph_rows
         ints = partial(torch.zeros, dtype=torch.int32, device=self.device)
         floats = partial(torch.empty, dtype=torch.float32, device=self.device)
@@ -105,7 +106,7 @@ class Runner:
     def run(self, batch: Batch, previous: Step | None = None) -> Step:
         """Launch a step. Nothing here waits for the device."""
         called = time.perf_counter()
-        for point in self.states:
+        for point in (*self.states, *self.points_read):
             batch.taps.read(point)
         staged, shape = self.stage(batch, batch.taps.points(len(self.decoder.spec.layers)), self.graph_rows)
         if batch.fed:
@@ -120,7 +121,8 @@ class Runner:
         slots = staged.words[2 * shape.rows :][: len(batch)].long() if self.states else None
         for point, states in self.states.items():
             states[slots] = streams[point][: len(batch)].to(states.dtype)
-        return Step(self.ops, streams, logits[: len(batch.outputs)], len(batch), began, staging_seconds)
+        layout = partial(self.unpack, staged, shape)
+        return Step(self.ops, streams, logits[: len(batch.outputs)], len(batch), began, staging_seconds, layout)
 
     def stage(self, batch: Batch, points: Points, graph_rows: int) -> tuple[Staged, Shape]:
         """Send a batch to the device: into `static` if it has at most `graph_rows` rows, and fits there."""
@@ -130,7 +132,8 @@ class Runner:
         sizes = self.ops.bucket(len(batch), len(batch.outputs)) if captured else (len(batch), len(batch.outputs))
         shape = Shape(*sizes, points)
         table, fields = batch.pack(shape.rows)
-        plan = self.ops.plan(fields[1], fields[3], fields[4], self.decoder.weights.layers[0].attention, captured)
+        reach = np.append(np.array(batch.reach, np.int32), fields[1, len(batch.reach) :])
+        plan = self.ops.plan(reach, fields[3], fields[4], self.decoder.weights.layers[0].attention, captured)
         captured = captured and plan.partials <= self.ops.graph_partials
 
         def ints(array: np.ndarray, buffer: Tensor) -> Tensor:
@@ -186,11 +189,16 @@ class Runner:
         )
         return layout, {point: line for (point, _), line in zip(shape.points, codes, strict=True)}
 
+    def layout_for(self, layer: int, layout: Layout) -> Layout:
+        """A draft head overrides this, as its rows see later ones in some layers."""
+        return layout
+
     def forward(self, staged: Staged, shape: Shape, ops: Ops, caches: Sequence[Tensor]) -> Outputs:
         weights, (layout, lines), streams = self.decoder.weights, self.unpack(staged, shape), {}
 
         def attend(index: int, layer: Attention, x: Tensor) -> Tensor:
-            return ops.attention(ops.qkv(x, layer, caches[index], layout), layer, caches[index], layout)
+            rows = self.layout_for(index, layout)
+            return ops.attention(ops.qkv(x, layer, caches[index], rows), layer, caches[index], rows)
 
         def tap(point: int, x: Tensor, stream: Tensor, norm: Norm | None) -> None:
             if point in lines:

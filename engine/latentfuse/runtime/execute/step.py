@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from latentfuse.runtime.execute.batch import Sampling
 from latentfuse_kernels import Ops
-from latentfuse_kernels.arguments import Draws
+from latentfuse_kernels.arguments import Draws, Layout
 
 
 def to_device(array: np.ndarray, device: torch.device, out: Tensor | None = None) -> Tensor:
@@ -52,10 +53,17 @@ class Picks:
 
 
 class Step:
-    """Its logits and streams last only until the next step is launched. `top` and `picks` give lasting copies."""
+    """Its tensors last only until the next step is launched. `top` and `picks` give lasting copies."""
 
     def __init__(
-        self, ops: Ops, streams: dict[int, Tensor], logits: Tensor, rows: int, began: Mark, staging_seconds: float
+        self,
+        ops: Ops,
+        streams: dict[int, Tensor],
+        logits: Tensor,
+        rows: int,
+        began: Mark,
+        staging_seconds: float,
+        unpack: Callable[[], tuple[Layout, Any]],
     ) -> None:
         self.stream = streams.__getitem__  # [rows, hidden] at a point that was read
         self.hidden = streams[max(streams)]  # the final hidden states, which every step has
@@ -63,8 +71,12 @@ class Step:
         self.rows = rows
         self.began, self.staging_seconds = began, staging_seconds
         self.ended = Mark(logits.device)
-        self._ops = ops
+        self._ops, self._unpack = ops, unpack
         self._tops: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @property
+    def layout(self) -> Layout:
+        return self._unpack()[0]
 
     def top(self, k: int) -> tuple[Tensor, Tensor]:
         """`Ops.top_k` for every output, computed once for all the requests that ask."""

@@ -3,8 +3,9 @@
 from latentfuse.model.drafters import LoadedDrafter
 from latentfuse.runtime.execute.runner import Runner
 from latentfuse.runtime.speculate.combined import CombinedDrafter
-from latentfuse.runtime.speculate.draft_model import SCRATCH_SLOTS
+from latentfuse.runtime.speculate.draft_model import SCRATCH_SLOTS, DraftModel
 from latentfuse.runtime.speculate.drafter import Drafter
+from latentfuse.runtime.speculate.head import BlockRunner, Head
 from latentfuse.runtime.speculate.ngrams import NgramDrafter
 from latentfuse.runtime.speculate.small_model import SmallModel
 
@@ -16,6 +17,16 @@ def make_drafter(digits: frozenset[int], loaded: LoadedDrafter | None, runner: R
     ngrams = NgramDrafter(digits)
     if loaded is None:
         return ngrams
-    own = Runner(loaded.decoder, loaded.ops, runner.kv.shape[3] + SCRATCH_SLOTS, eager=not runner.graph_rows)
-    ours, theirs = (it.decoder.weights.step_bytes + LAYER_BYTES * len(it.decoder.spec.layers) for it in (own, runner))
-    return CombinedDrafter(ngrams, SmallModel(own, runner.decoder.spec.vocabulary), ours / theirs)
+    slots, eager = runner.kv.shape[3] + SCRATCH_SLOTS, not runner.graph_rows
+    model: DraftModel
+    if loaded.head:
+        model, runner.points_read = (
+            Head(loaded.head, BlockRunner(loaded.head, loaded.ops, slots, eager)),
+            loaded.head.points,
+        )
+    else:
+        model = SmallModel(Runner(loaded.decoder, loaded.ops, slots, eager), runner.decoder.spec.vocabulary)
+    ours, theirs = (
+        it.weights.step_bytes + LAYER_BYTES * len(it.spec.layers) for it in (loaded.decoder, runner.decoder)
+    )
+    return CombinedDrafter(ngrams, model, ours / theirs)

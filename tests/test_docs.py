@@ -90,6 +90,10 @@ def check_taps(left, reference):
     assert left.output.token_ids == tiny.greedy(reference, tiny.tokenizer().encode("Today was"), 8)
 
 
+def check_latents(left, reference):
+    assert torch.equal(left.latents["start"], tiny.embed(reference, left.engine.chat.encode("_") * 8))
+
+
 # What each page's examples must leave behind.
 RESULTS = {
     "README.md": check_readme,
@@ -100,6 +104,7 @@ RESULTS = {
     "profiling.md": check_profiling,
     "taps.md": check_taps,
     "files.md": check_files,
+    "latents.md": check_latents,
 }
 
 
@@ -123,10 +128,12 @@ def test_commands_run_in_order(page, folder, tiny_checkpoint, capsys):
     Path("many.jsonl").write_text(BUNDLED.read_text("utf-8") * 200, "utf-8")
     for name, *words in commands(page):
         given = vars(cli._parsers()[1][name].parse(words))
-        if name in ("run", "solve", "check"):
+        if name in ("run", "sweep", "solve", "check"):
             words += ["--model", tiny_checkpoint, "--device", "cpu", "--kv-tokens", "8192"]
-        if name in ("run", "solve"):
+        if name in ("run", "sweep", "solve"):
             words += ["--max-new-tokens", "2"]
+        if name == "sweep" and given.get("dataset"):
+            words += ["--dataset", "many.jsonl", "--limit", "2", "--dev", "1"]
         if name == "run":
             dataset = given.get("dataset", "gsm8k")
             assert dataset in BENCHMARKS or dataset.endswith(SUFFIXES)

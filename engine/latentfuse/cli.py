@@ -9,13 +9,23 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from latentfuse.console import add_note
+from latentfuse.evaluation.data.examples import question_settings
 from latentfuse.evaluation.data.layouts import MOST_CHARACTERS, require_short
-from latentfuse.evaluation.settings import DataSettings, EngineSettings, InputError, PromptSettings, RunSettings
+from latentfuse.evaluation.settings import (
+    DataSettings,
+    EngineSettings,
+    InputError,
+    PromptSettings,
+    RunSettings,
+    SweepSettings,
+)
+from latentfuse.grid import build_grid
 from latentfuse.methods import METHODS
 from latentfuse.methods.latentevolve.store import summary
 from latentfuse.methods.settings import suggestion
@@ -28,28 +38,57 @@ _RESUME = "Finished answers are stored, and the same command resumes."
 
 def run(arguments: Namespace) -> int:
     """Compare methods on a set of questions. The same command again resumes."""
-    from latentfuse.evaluation.report.comparison import Report
     from latentfuse.evaluation.run.plan import Run
 
-    groups = DataSettings, PromptSettings, EngineSettings, RunSettings
-    settings: list[Any] = [settings_from(arguments, group) for group in groups]
-    try:
-        plan = Run(build_methods(arguments.method, arguments.set), *settings)
-    except AmbiguousSetting as error:
-        plan = Run(build_methods(arguments.method, arguments.set, strict=False), *settings)
-        if not plan.has_answers(error.methods):  # a run that has begun has stored what was meant
-            raise
-    if plan.settings.dry_run:
-        plan.preview()
+    def plan(*settings: Any) -> Run:
+        try:
+            return Run(build_methods(arguments.method, arguments.set), *settings)
+        except AmbiguousSetting as error:
+            begun = Run(build_methods(arguments.method, arguments.set, strict=False), *settings)
+            if not begun.has_answers(error.methods):  # a run that has begun has stored what was meant
+                raise
+            return begun
+
+    return _carry_out(arguments, plan)
+
+
+def sweep(arguments: Namespace) -> int:
+    """Tune methods on the first questions, and compare the best settings on the rest. It resumes, as run does."""
+    from latentfuse.evaluation.sweep import Sweep
+
+    own = settings_from(arguments, SweepSettings)
+    candidates = build_grid(f"{own.baseline},{arguments.method}", arguments.set, own.grid)
+    return _carry_out(arguments, partial(Sweep, candidates, own.dev or 0), own.baseline)
+
+
+def _carry_out(arguments: Namespace, plan: Callable[..., Any], baseline: str | None = None) -> int:
+    """Makes a Run or a Sweep for each data set, completes them on one loaded model, and prints the report."""
+    from latentfuse.evaluation.report.comparison import Report
+    from latentfuse.evaluation.run.benchmarks import each_benchmark
+    from latentfuse.evaluation.run.folder import method_paths
+    from latentfuse.evaluation.run.plan import Loaded
+
+    prompt, engine = settings_from(arguments, PromptSettings), settings_from(arguments, EngineSettings)
+    data, settings = settings_from(arguments, DataSettings), settings_from(arguments, RunSettings)
+    plans = [plan(questions, prompt, engine, own) for questions, own in each_benchmark(data, settings)]
+    if settings.dry_run:
+        for it in plans:
+            it.preview()
         return 0
+    for it in plans:
+        it.check()
     try:
-        failures = plan.complete()
+        with Loaded() as loaded:
+            failures = sum(it.complete(loaded) for it in plans)
     except (KeyboardInterrupt, OSError) as error:
-        if any(job.folder.samples.exists() for job in plan.jobs):
+        if any(any(it.directory.glob("**/samples.jsonl")) for it in plans):
             add_note(error, _RESUME)
         raise
-    Report([plan.directory]).show()
-    print(f"\nFor charts and each question's answers: latentfuse report {shlex.quote(str(plan.directory))}")
+    if folders := [it.directory for it in plans if method_paths(it.directory)]:
+        folders = [Path(settings.output_dir).expanduser()] if settings.output_dir and len(plans) > 1 else folders
+        Report(folders, baseline).show()
+        words = [*map(str, folders), *(["--baseline", baseline] if baseline not in (None, "cot") else [])]
+        print(f"\nFor charts and each question's answers: latentfuse report {shlex.join(words)}")
     if failures:
         print(f"{failures:,} failed; each method's errors.jsonl says why. {_RESUME}", file=sys.stderr)
     return int(failures > 0)
@@ -69,7 +108,7 @@ def solve(arguments: Namespace) -> int:
         raise InputError(
             f"--method is {arguments.method}, but solve takes one method; `latentfuse run` compares several"
         )
-    question = Question(text.strip(), **asdict(settings_from(arguments, PromptSettings)))
+    question = Question(text.strip(), **question_settings(settings_from(arguments, PromptSettings), DataSettings()))
     settings = settings_from(arguments, EngineSettings)
 
     from latentfuse.evaluation.run.worker import Worker
@@ -86,14 +125,25 @@ def solve(arguments: Namespace) -> int:
 
 def report(arguments: Namespace) -> int:
     """Print the tables of stored runs, and write them with charts and answers as one HTML page."""
+    from latentfuse.evaluation.report.charts import save_figures
     from latentfuse.evaluation.report.comparison import Report
+    from latentfuse.evaluation.report.export import FORMATS
     from latentfuse.evaluation.report.page import write_page
 
-    comparison = Report(arguments.folders, arguments.baseline)
-    comparison.show()
-    page = arguments.html or arguments.folders[0] / "report.html"
-    write_page(comparison, page)
-    print(f"\nWrote {page}")
+    comparison, page = Report(arguments.folders, arguments.baseline), arguments.html
+    if arguments.format:  # standard output then holds the tables alone
+        print(FORMATS[arguments.format](comparison), end="")
+        for warning in comparison.warnings():
+            print(f"Warning: {warning}", file=sys.stderr)
+    else:
+        comparison.show()
+        print()
+        page = page or arguments.folders[0] / "report.html"
+    written = save_figures(comparison, arguments.figures) if arguments.figures else []
+    if page:
+        write_page(comparison, page)
+    for path in [*written, page] if page else written:
+        print(f"Wrote {path}", file=sys.stderr if arguments.format else sys.stdout)
     return 0
 
 
@@ -147,12 +197,13 @@ def _parsers() -> tuple[Parser, dict[str, Parser]]:
 
     for command, default, groups in (
         (run, "cot,ltpo", (RunSettings, DataSettings, PromptSettings, EngineSettings)),
+        (sweep, "ltpo", (SweepSettings, RunSettings, DataSettings, PromptSettings, EngineSettings)),
         (solve, "ltpo", (PromptSettings, EngineSettings)),
     ):
         parser = add(command)
         parser.usage = "%(prog)s [options]" + (" question" if command is solve else "")
         names = f"{', '.join(METHODS)}, or your.module:Class (default: {default})"
-        parser.add_argument("--method", default=default, metavar="NAME,..." if command is run else "NAME", help=names)
+        parser.add_argument("--method", default=default, metavar="NAME" if command is solve else "NAME,...", help=names)
         parser.add_argument(
             "--set",
             action="extend",
@@ -171,6 +222,8 @@ def _parsers() -> tuple[Parser, dict[str, Parser]]:
     parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="one run, or several to compare")
     parser.add_argument("--baseline", metavar="NAME", help="the method that differences are from (default: cot)")
     parser.add_argument("--html", type=Path, metavar="FILE", help="the page (default: report.html in the first DIR)")
+    parser.add_argument("--format", choices=("csv", "markdown", "latex"), help="print tables for a paper, and no page")
+    parser.add_argument("--figures", type=Path, metavar="DIR", help="save each chart there, as SVG and as PDF")
     add(grade).add_argument("folder", type=Path, metavar="DIR")
     add(check).add_settings(EngineSettings)
     parser = add(memory)

@@ -75,6 +75,7 @@ def _argument(field: dataclasses.Field[Any], text: str) -> Any:
 class Parser(argparse.ArgumentParser):
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments, allow_abbrev=False)
+        self._repeated: set[str] = set()  # the options that are given once for each value
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see `{self.prog} --help`)")
@@ -86,6 +87,13 @@ class Parser(argparse.ArgumentParser):
             if isinstance(field.default, bool):
                 help += " (default: on)" if field.default else ""
                 group.add_argument(flag, action=argparse.BooleanOptionalAction, default=argparse.SUPPRESS, help=help)
+            elif field.default == ():
+                metavar = field.metadata["metavar"] or "TEXT"
+                self._repeated.add(
+                    group.add_argument(
+                        flag, action="append", metavar=metavar, default=argparse.SUPPRESS, help=help
+                    ).dest
+                )
             else:
                 help += "" if field.default is None else f" (default: {field.default})"
                 plain = {"int": "N", "flo": "X"}.get(str(field.type)[:3], "TEXT")
@@ -99,9 +107,11 @@ class Parser(argparse.ArgumentParser):
         if not getattr(arguments, "config", None):
             return arguments
         try:
-            return self._parse_strictly([*self._file_words(Path(arguments.config).expanduser()), *words])
+            merged = self._parse_strictly([*self._file_words(Path(arguments.config).expanduser()), *words])
         except (ValueError, RecursionError) as error:
             raise InputError(f"{arguments.config}: {error}") from None
+        vars(merged).update({name: value for name, value in vars(arguments).items() if name in self._repeated})
+        return merged
 
     def _parse_strictly(self, words: Sequence[str]) -> argparse.Namespace:
         arguments, unknown = self.parse_known_args(words)
@@ -124,11 +134,11 @@ class Parser(argparse.ArgumentParser):
         words = []
         for key, value in content.items():
             name = key.lower().replace("_", "-")
-            if name == "set":
+            if name == "set" or (name in self._repeated and value is not None):
                 listed = (
                     _assignments(value) if isinstance(value, dict) else value if isinstance(value, list) else [value]
                 )
-                words += [f"--set={assignment}" for assignment in listed]
+                words += [f"--{name}={assignment}" for assignment in listed]
             elif isinstance(value, bool) and f"--no-{name}" in self._option_string_actions:
                 words.append(f"--{name}" if value else f"--no-{name}")
             elif value is not None:

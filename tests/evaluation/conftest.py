@@ -34,7 +34,7 @@ class Runner:
         return [json.loads(line) for line in (self.folder / method / "samples.jsonl").read_text().splitlines()]
 
     def untimed(self, *method):
-        timings = ("seconds", "phases", "elapsed")
+        timings = ("seconds", "phases", "elapsed", "engine_positions")
         return [{key: record[key] for key in record if key not in timings} for record in self.records(*method)]
 
 

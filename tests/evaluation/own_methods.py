@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from latentfuse import Solution
+from latentfuse import Output, Solution
 from latentfuse.methods.shared.learning import Learning
 
 
@@ -188,3 +188,18 @@ doubt = (lambda sign: lambda scores: sign * scores.confidence)(-1)  # pickle can
 def slow_reward(scores):
     time.sleep(0.05)
     return scores.confidence
+
+
+@dataclass(frozen=True)
+class Parrot:
+    """Repeats a question's number if it is below `until`, at a cost that grows with that."""
+
+    until: int = 0
+
+    async def solve(self, question, model):
+        if Path(os.environ["MISHAPS"], "parrot").exists() and question.id == "1":
+            raise RuntimeError("bad luck")
+        number = int(question.text.split()[-1][:-1])
+        await model.prefill([5] * (1 + self.until))
+        output = Output([5], f"\\boxed{{{number if number < self.until else -1}}}", "stop")
+        return Solution(output, latents={"number": model.embed([5]).new_tensor([number])})

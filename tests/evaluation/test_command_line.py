@@ -33,6 +33,30 @@ MISTAKES = [
     ("solve --set steps=1 lr=1", "the question is empty"),
     ("solve Why? --method cot,ltpo", "takes one method"),
     ("report .", "holds no run"),
+    ("report . --format word", "invalid choice"),
+    ("run --temperature -1", "--temperature is -1.0"),
+    ("run --temperature nan", "a finite number"),
+    ("run --top-p 0.9", "with a --temperature above 0"),
+    ("run --temperature 1 --min-p 2", "at most 1"),
+    ("run --stop=", "--stop is empty"),
+    (r"run --stop \n\n", "for a line break"),
+    ("run --thinking-budget 512", "below --max-new-tokens"),
+    ("run --shots 2", "with --examples"),
+    ("run --examples missing.csv", "there is no file"),
+    ("run --level-column levl", "no column 'levl'"),
+    ("sweep --dev 2", "needs a grid"),
+    ("sweep --grid steps=1,2", "needs --dev"),
+    ("sweep --dev 8 --grid steps=1,2", "leaves none of the 8"),
+    ("sweep --dev 2 --grid steps", "lacks a value"),
+    ("sweep --dev 2 --grid step=1,2", "--grid step=1: step is not a setting"),
+    ("sweep --dev 2 --grid steps=1,x", "--grid ltpo.steps=x: 'x' is not a whole number"),
+    ("sweep --dev 2 --grid sigma=1,-1", "sigma must be above 0"),
+    ("sweep --dev 2 --grid steps=1 --grid steps=2", "steps twice"),
+    ("sweep --dev 2 --grid steps=1,2 --set steps=3", "both --grid and --set"),
+    (
+        "sweep --dev 2 " + " ".join(f"--grid {key}=1,2,3,4,5,6,7" for key in ("steps", "lr", "sigma")),
+        "has 343 settings",
+    ),
 ]
 
 
@@ -48,7 +72,8 @@ def test_help_and_mistakes_import_nothing_heavy(tmp_path):
     commands = [command.split() for command, _ in MISTAKES] + [["methods"], ["run", "--help"]]
     script = (
         "import atexit, sys\nfrom latentfuse.cli import main\n"
-        "atexit.register(lambda: print({'torch', 'transformers', 'sympy', 'ray', 'datasets'} & set(sys.modules)))\n"
+        "heavy = {'torch', 'transformers', 'sympy', 'ray', 'datasets', 'matplotlib'}\n"
+        "atexit.register(lambda: print(heavy & set(sys.modules)))\n"
         f"for command in {commands}: main(command)"
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)

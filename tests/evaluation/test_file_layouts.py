@@ -143,8 +143,11 @@ def test_a_chat_keeps_its_system_turn_and_not_its_reply(load):
         {"role": "assistant", "content": "4"},
     )
     assert load([{"messages": [system, ASK, reply]}])[0].text == "Add.\n\n2 + 2?"
-    with pytest.raises(InputError, match="several rounds"):
-        load([{"messages": [ASK, reply, ASK]}])
+    [chat] = load([{"messages": [system, ASK, reply, ASK, reply]}])
+    assert (chat.text, chat.history) == ("2 + 2?", (("system", "Add."), ("user", "2 + 2?"), ("assistant", "4")))
+    for turns, message in (([ASK, reply, system], "asks nothing"), ([reply | {"role": "tool"}, reply, ASK], "'tool'")):
+        with pytest.raises(InputError, match=message):
+            load([{"messages": turns}])
     assert len(load(json.dumps({"questions": SUMS}), "json")) == len(SUMS)
 
 

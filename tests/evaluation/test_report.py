@@ -207,16 +207,20 @@ def test_the_page_is_self_contained_and_text_stays_text(page):
     parsed = Page(page.read_text("utf-8"))
     assert parsed.tags.count("script") == 2
     assert not {"src", "href", "onerror"} & parsed.attributes
-    assert MARKUP in parsed.texts
+    assert f"tiny: {MARKUP}" in parsed.texts
+
+
+def browse(page):
+    flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={page.with_name('profile')}"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    dom = subprocess.run(["chromium", *flags, "--dump-dom", page.as_uri()], capture_output=True, check=True).stdout
+    return Page(dom.decode())
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_the_page_in_a_browser(page, tmp_path):
-    flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
-    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path / 'profile'}"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    dom = subprocess.run(["chromium", *flags, "--dump-dom", page.as_uri()], capture_output=True, check=True).stdout
-    parsed = Page(dom.decode())
+def test_the_page_in_a_browser(page):
+    parsed = browse(page)
     assert parsed.tags.count("article") == 25
     assert {"1 to 25 of 30", f"{MARKUP} 0", f"{MARKUP} \\boxed{{2}}"} <= set(parsed.texts)
     assert "img" not in parsed.tags

@@ -18,6 +18,7 @@ class Vote:
     winner: int  # the first response of the largest group; a tie goes to the earlier group
     answers: list[str | None]
     count: int  # that group's size: 0 if no response has an answer
+    groups: list[int | None]  # for each response, the first that has an equivalent answer
 
 
 def vote(
@@ -70,4 +71,5 @@ def _tally(answers: list[str | None], letters: bool, question: str) -> Vote:
                 break
         groups.setdefault(answer, []).append(index)
     largest = max(groups.values(), key=len, default=[])
-    return Vote(largest[0] if largest else 0, answers, len(largest))
+    firsts = {index: group[0] for group in groups.values() for index in group}
+    return Vote(largest[0] if largest else 0, answers, len(largest), [firsts.get(it) for it in range(len(answers))])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from latentfuse.methods.settings import Settings, setting
@@ -24,7 +25,9 @@ class DataSettings(Options):
     """Questions"""
 
     dataset: str | None = setting(
-        None, "a JSONL, JSON, CSV, TSV or Parquet file, a folder of them, or a benchmark's name", metavar="FILE_OR_NAME"
+        None,
+        "a JSONL, JSON, CSV, TSV or Parquet file, a folder of them, or a benchmark's name; or several, with commas",
+        metavar="FILE_OR_NAME",
     )
     range: str | None = setting(None, "only these positions, counted from 0, without STOP", metavar="START:STOP")
     sample: int | None = setting(None, "a random sample of this many, in file order", least=1)
@@ -37,6 +40,8 @@ class DataSettings(Options):
     gold_column: str | None = setting(None, "the column with the right answer", metavar="NAME")
     choices_column: str | None = setting(None, "the column with the options, or a column for each", metavar="NAME,...")
     id_column: str | None = setting(None, "the column that names each question", metavar="NAME")
+    subject_column: str | None = setting(None, "the column with the subject, for reports; '' for none", metavar="NAME")
+    level_column: str | None = setting(None, "the column with the level, for reports; '' for none", metavar="NAME")
     gold_format: str | None = setting(
         None,
         "how a gold answer names an option; text also keeps a letter or a date as written",
@@ -67,6 +72,32 @@ class PromptSettings(Options):
     thinking: bool = setting(False, "thinking mode, in chat templates that have one, such as Qwen3's")
     max_new_tokens: int = setting(512, "the cap on an answer's length", least=1)
     seed: int = setting(0, "the seed of all noise and sampling")
+    temperature: float = setting(0.0, "of every answer, unless its method has its own; 0 is greedy", least=0)
+    top_p: float = setting(1.0, "the probability mass that is sampled from", above=0, most=1)
+    top_k: int = setting(0, "the likeliest tokens that are sampled from; 0 for all", least=0)
+    min_p: float = setting(0.0, "leave out tokens below this share of the likeliest's probability", least=0, most=1)
+    stop: Sequence[str] = setting((), "end an answer before this text; give it once for each")
+    thinking_budget: int | None = setting(None, "close a thought that is still open after this many tokens", least=0)
+    examples: str | None = setting(None, "a file of solved examples, which go before every question", metavar="FILE")
+    shots: int | None = setting(None, "only the first N examples", least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "stop", tuple(dict.fromkeys(self.stop)))
+        for name, keeps_all in (("top_p", 1), ("top_k", 0), ("min_p", 0)):
+            if not self.temperature and getattr(self, name) != keeps_all:
+                raise self._refusal(name, "given with a --temperature above 0, as a greedy answer ignores it")
+        for text in self.stop:
+            if not text:
+                raise InputError("--stop is empty; give the text that ends an answer")
+            if re.search(r"\\n(?![a-z])", text):  # \neq and \newline are LaTeX
+                raise InputError(f"--stop {text} has a backslash and an n; for a line break, write --stop $'{text}'")
+        if self.thinking_budget is not None and self.thinking_budget >= self.max_new_tokens:
+            raise self._refusal(
+                "thinking_budget", f"below --max-new-tokens ({self.max_new_tokens:,}), which includes it"
+            )
+        if self.shots is not None and self.examples is None:
+            raise self._refusal("shots", "given with --examples")
 
 
 @dataclass(frozen=True)
@@ -98,6 +129,7 @@ class RunSettings(Options):
     concurrency: int | None = setting(None, "questions in flight on each engine; 1 measures latency alone", least=1)
     workers: int = setting(1, "engines, each with one GPU or a share of the cores", least=1, most=1024)
     ray_address: str | None = setting(None, "run the workers on this existing Ray cluster", metavar="HOST:PORT")
+    save_latents: bool = setting(False, "store each question's latent vectors, and show them in the report's page")
     accept_changes: bool = setting(False, "resume although the files of the model, a memory or your code have changed")
     profile: bool = setting(False, "write a Perfetto timeline for each method, and print the engine's time by phase")
     dry_run: bool = setting(False, "print the first prompt and the effective settings, and stop")
@@ -110,3 +142,19 @@ class RunSettings(Options):
     @property
     def in_process(self) -> bool:
         return self.workers == 1 and self.ray_address is None
+
+
+@dataclass(frozen=True)
+class SweepSettings(Options):
+    """Sweep"""
+
+    grid: Sequence[str] = setting((), "the values to try for a method's setting; once for each", metavar="KEY=A,B,C")
+    dev: int | None = setting(None, "tune on the first N questions, and test on the rest", least=1)
+    baseline: str = setting("cot", "the method that differences are from", metavar="NAME")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.grid:
+            raise InputError("a sweep needs a grid, such as --grid lr=0.01,0.04 --grid steps=5,10")
+        if self.dev is None:
+            raise InputError("a sweep needs --dev N, the number of questions to tune on")

@@ -19,7 +19,7 @@ from latentfuse.methods.settings import suggestion
 # In order of preference.
 QUESTION_COLUMNS = (
     *("question.stem", "question", "problem", "problem_text", "question_text", "prompt", "query", "input"),
-    *("questions", "question_stem", "stem", "messages", "ctx", "goal", "sentence"),
+    *("questions", "question_stem", "stem", "messages", "ctx", "goal", "sentence", "conversation"),
 )
 GOLD_COLUMNS = (
     *("answer_number", "answer_idx", "correct_answer", "final_answer", "gold", "gold_answer", "answer", "answers"),
@@ -32,6 +32,7 @@ CONTEXT_COLUMNS = (
     *("vignette", "premise", "table", "body", "input", "flores_passage"),
 )
 ID_COLUMNS = ("id", "unique_id", "question_id", "problem_id", "problemid", "record_id")
+GROUP_COLUMNS = {"subject": ("subject", "category", "topic", "subdomain", "type"), "level": ("level", "difficulty")}
 
 _OPTION_LISTS = ("choices", "options", "question.choices")
 _OPTION_SERIES = [
@@ -61,6 +62,7 @@ class Columns:
     options: list[str]  # one column of lists, or a column an option
     distractors: list[str]  # GPQA's wrong answers
     unread: list[str]
+    groups: dict[str, str]  # the columns of "subject" and "level"
 
     def gold(self, row: dict[str, Any]) -> Any:
         return _gold(row, self.golds)
@@ -116,7 +118,12 @@ def find_columns(table: Table, settings: DataSettings) -> Columns:
     else:
         context = [named(name) for name in settings.context_column.split(",") if name]
     unread = [name for name in names if name and name not in {*read, *context}]
-    return Columns(question, context, golds, identifier, options, [] if options else distractors, unread)
+    groups = {}
+    for kind, usual in GROUP_COLUMNS.items():
+        chosen = getattr(settings, f"{kind}_column")
+        if column := next(filled(usual), "") if chosen is None else chosen and named(chosen):
+            groups[kind] = column
+    return Columns(question, context, golds, identifier, options, [] if options else distractors, unread, groups)
 
 
 def _paths(names: dict[str, None], row: dict[str, Any]) -> list[str]:

@@ -6,6 +6,7 @@ import logging
 from dataclasses import dataclass
 
 from latentfuse.evaluation.settings import InputError
+from latentfuse.question import Turn
 
 logger = logging.getLogger("latentfuse")
 
@@ -25,6 +26,7 @@ class Entry:
     typed_index: bool = False  # the gold is an integer and the choices are strings, so it is not one of them
     remark: str = ""  # for the user: why there is no gold, or what is odd about it
     damaged: bool = False
+    history: tuple[Turn, ...] = ()
 
     def leave_ungraded(self, why: str, *, damaged: bool = False) -> None:
         """A `damaged` gold is no answer at all. Any other is an answer that no response can be compared with."""

@@ -13,9 +13,9 @@ from latentfuse.evaluation.data.entries import Entry, report_golds
 from latentfuse.evaluation.data.open_golds import REWRITTEN, SHORT_DATE, ask_in_plain_unit, read_open_golds
 from latentfuse.evaluation.data.option_golds import LETTER, SEVERAL_LETTERS, check_lone_letters, read_option_golds
 from latentfuse.evaluation.data.tables import Numeral, Table
-from latentfuse.evaluation.data.values import MOST_CHARACTERS, as_list, question_text, require_short, text_of
+from latentfuse.evaluation.data.values import MOST_CHARACTERS, as_list, question_in, require_short, text_of
 from latentfuse.evaluation.settings import DataSettings, InputError
-from latentfuse.question import random_key
+from latentfuse.question import Turn, random_key
 
 __all__ = ["MOST_CHARACTERS", "Problem", "problems_in", "require_short"]
 
@@ -33,10 +33,13 @@ class Problem:
     gold: str | None = None
     choices: tuple[str, ...] = ()
     tolerance: float = 0.0  # relative, for numeric answers
+    history: tuple[Turn, ...] = ()  # the conversation that `text` continues
+    subject: str | None = None
+    level: str | None = None
 
 
-def problems_in(table: Table, settings: DataSettings) -> list[Problem]:
-    """A problem a row. The id is empty where the row has none."""
+def problems_in(table: Table, settings: DataSettings, graded: bool = True) -> list[Problem]:
+    """A problem a row. The id is empty where the row has none. If they are to be `graded`, golds in doubt are named."""
     if not table.rows:
         raise InputError(f"{table.name} holds no questions")
     columns = find_columns(table, settings)
@@ -53,18 +56,22 @@ def problems_in(table: Table, settings: DataSettings) -> list[Problem]:
                 ask_in_plain_unit(entry, text_of(row.get("unit"), "unit"))
             text = _with_context(entry.text, row, columns.context)
             tolerance = entry.tolerance if settings.tolerance is None else settings.tolerance
-            problems.append(Problem(entry.id, text, entry.gold or None, entry.choices, tolerance))
+            groups = {kind: _group(row.get(column)) for kind, column in columns.groups.items()}
+            problems.append(
+                Problem(entry.id, text, entry.gold or None, entry.choices, tolerance, entry.history, **groups)
+            )
     except InputError as error:
         raise InputError(f"{table.name}, {entry.place}: {error}") from None
-    report_golds(table.name, entries, columns.unread)
+    if graded:
+        report_golds(table.name, entries, columns.unread)
     return problems
 
 
 def _entry(place: str, row: dict[str, Any], columns: Columns) -> Entry:
-    text = question_text(row.get(columns.question), columns.question)
+    text, history = question_in(row.get(columns.question), columns.question)
     if not text:
         raise InputError(f"{columns.question} is empty; write a question there, or remove the row")
-    entry = Entry(place, text_of(row.get(columns.id), columns.id) if columns.id else "", text, "")
+    entry = Entry(place, text_of(row.get(columns.id), columns.id) if columns.id else "", text, "", history=history)
     value = columns.gold(row)
     if columns.options:
         cells = [row.get(column) for column in columns.options]
@@ -85,6 +92,13 @@ def _entry(place: str, row: dict[str, Any], columns: Columns) -> Entry:
     if columns.distractors:
         _shuffle_in(entry, [text_of(row.get(column), column) for column in columns.distractors])
     return entry
+
+
+def _group(value: Any) -> str | None:
+    """A subject or a level. It changes no answer, so a cell that is neither text nor a number is passed over."""
+    if isinstance(value, int | float | str) and (text := " ".join(text_of(value, "a subject or level").split())):
+        return re.sub(r"^(\d+)[.,]0+$", r"\1", text)  # a spreadsheet's 3.0
+    return None
 
 
 def _shuffle_in(entry: Entry, distractors: list[str]) -> None:

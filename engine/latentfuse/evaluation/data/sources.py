@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -42,19 +43,36 @@ def load_questions(dataset: str | os.PathLike[str] | None = None, **options: Any
     settings = DataSettings(None if dataset is None else os.fspath(dataset), **options)
     problems: list[Problem] = []
     uses: Counter[str] = Counter()
-    for prefix, table in _tables(settings):
+    for prefix, table in tables(settings):
         require_small(settings.dataset, rows=len(problems) + len(table.rows))
+        file, by_file = prefix[:-1], prefix and settings.subject_column is None  # a folder has a file a subject
         for position, problem in enumerate(problems_in(table, settings)):
             name = unique = prefix + (problem.id or str(position))
             while uses[unique]:
                 uses[name] += 1
                 unique = f"{name}#{uses[name]}"
             uses[unique] += 1
-            problems.append(replace(problem, id=unique))
+            problems.append(replace(problem, id=unique, subject=problem.subject or (file if by_file else None)))
     return _select(problems, settings)
 
 
-def _tables(settings: DataSettings) -> Iterator[tuple[str, Table]]:
+def several(dataset: str | None) -> list[str | None]:
+    """The data sets in a list with commas. A path that exists is one, whatever its name."""
+    if dataset is None or "," not in dataset or os.path.exists(os.path.expanduser(dataset)):
+        return [dataset]
+    return [*dict.fromkeys(filter(None, map(str.strip, dataset.split(","))))] or [dataset]
+
+
+def benchmark_name(dataset: str | None) -> str:
+    """A short name for tables and folders. A file that is named after its split takes its folder's name too."""
+    path = Path(dataset or BUNDLED.name)
+    name = path.stem if path.suffix.lower() in SUFFIXES else path.name
+    if re.match(r"(test|train|dev|val|valid|validation|data|tuning)\b", name):
+        return f"{path.parent.name or 'data'}-{name}" if path.parent.name or name == "tuning" else name
+    return name if name.strip(".") else "questions"
+
+
+def tables(settings: DataSettings) -> Iterator[tuple[str, Table]]:
     """Each table, after the prefix of its ids."""
     path = BUNDLED if settings.dataset is None else Path(settings.dataset).expanduser()
     spelling = (settings.dataset or "").lower().replace("-", "").replace("_", "")

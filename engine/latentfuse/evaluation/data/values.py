@@ -13,6 +13,7 @@ from typing import Any
 
 from latentfuse.evaluation.data.tables import TWICE, cells
 from latentfuse.evaluation.settings import InputError
+from latentfuse.question import ROLES, Turn
 
 MOST_CHARACTERS = 8_000_000  # in a question: about twice what a context of a million tokens holds
 
@@ -119,17 +120,34 @@ def nested(value: Any, path: list[str]) -> Any:
     return value
 
 
-def question_text(value: Any, column: str) -> str:
-    """A cell's text, or what the system and the user say in a chat. The assistant's closing reply is left out."""
-    turns = unpacked(value) if isinstance(value, str) and value.startswith("[{") else value
+def chat_turns(value: Any, column: str) -> list[Turn] | None:
+    """A cell's turns, or None if it is not a chat."""
+    turns = unpacked(value) if isinstance(value, str) and re.match(r"\[\s*\{", value) else value
     if not isinstance(turns, list) or not all(isinstance(turn, dict) and "content" in turn for turn in turns):
-        return text_of(value, column)
-    if turns and turns[-1].get("role") == "assistant":
-        turns = turns[:-1]
-    if any(turn.get("role") == "assistant" for turn in turns):
-        raise InputError(
-            f"{column} is a chat of several rounds; name one turn, as in --question-column {column}.0.content"
-        )
-    parts = (part for turn in turns for part in as_list(turn["content"]))
-    texts = (text_of((part.get("text") or part) if isinstance(part, dict) else part, column) for part in parts)
-    return "\n\n".join(filter(None, texts))
+        return None
+
+    def said(turn: dict[str, Any]) -> str:
+        parts = ((it.get("text") or it) if isinstance(it, dict) else it for it in as_list(turn["content"]))
+        return "\n\n".join(filter(None, (text_of(part, column) for part in parts)))
+
+    return [(str(turn.get("role")).strip().lower(), said(turn)) for turn in turns]
+
+
+def question_in(value: Any, column: str) -> tuple[str, tuple[Turn, ...]]:
+    """A cell's question, and the turns before it. A chat's closing reply is left out.
+
+    In a chat of one round, all that the system and the user say is the question.
+    """
+    if (turns := chat_turns(value, column)) is None:
+        return text_of(value, column), ()
+    if turns and turns[-1][0] == "assistant":
+        turns.pop()
+    roles = [role for role, _ in turns]
+    if "assistant" not in roles:
+        return "\n\n".join(text for _, text in turns if text), ()
+    if unknown := [role for role in roles if role not in ROLES]:
+        raise InputError(f"{column} has a turn with the role {unknown[0]!r:.40}; use {', '.join(ROLES)}")
+    if roles[-1] != "user":
+        raise InputError(f"{column} asks nothing after its last reply; end it with the user's turn")
+    require_short("".join(text for _, text in turns))
+    return turns[-1][1], tuple(turns[:-1])

@@ -1,67 +1,107 @@
-"""Lays out the report's charts. The page's template draws them as SVG."""
+"""The report's charts, which the page shows and `--figures` saves."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+import io
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import cycle as in_turn
+from pathlib import Path
+from textwrap import fill
 
+from latentfuse.durable import replace_file
 from latentfuse.evaluation.report.comparison import Report
+from latentfuse.evaluation.report.summary import Tally
+from latentfuse.evaluation.report.tables import one_line
 
 Point = tuple[float, ...]  # x, y, and perhaps the ends of y's interval
 
-
-@dataclass
-class Axis:
-    """Maps values to pixels between round ticks."""
-
-    label: str
-    ticks: list[float]
-    pixels: tuple[int, int]
-
-    @classmethod
-    def over(cls, label: str, values: Sequence[float], pixels: tuple[int, int], whole: bool = False) -> Axis:
-        low, high = min(values), max(values)
-        rough = (high - low or abs(high) or 1) / 5
-        power = 10 ** math.floor(math.log10(rough))
-        step = max(next(size * power for size in (1, 2, 5, 10) if size * power >= rough), 1 if whole else 0)
-        first, last = math.floor(low / step), math.ceil(high / step)
-        return cls(label, [tick * step for tick in range(first, max(last, first + 1) + 1)], pixels)
-
-    def __call__(self, value: float) -> float:
-        share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
-        return round(self.pixels[0] + share * (self.pixels[1] - self.pixels[0]), 1)
+_ACCURACY = "accuracy, %"
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6d31", "#7b5cc9", "#888888")
+# A label is text, never mathematics. The same chart gives the same file, and a PDF's fonts are those journals ask for.
+_STYLE = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "latentfuse", "pdf.fonttype": 42}
+_STYLE |= {"font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+_UNDATED = {"svg": dict.fromkeys(("Date", "Creator", "Format", "Type")), "pdf": {"CreationDate": None}}
 
 
-@dataclass
+@dataclass(frozen=True)
 class Chart:
     title: str
     x_label: str
     y_label: str
     series: dict[str, list[Point]]
     counts: bool = True  # x counts steps or cycles; otherwise it is a size, and starts at zero
-    x: Axis = field(init=False)
-    y: Axis = field(init=False)
 
-    def __post_init__(self) -> None:
-        points = [point for points in self.series.values() for point in points]
-        xs = [point[0] for point in points] + ([] if self.counts else [0])
-        self.x = Axis.over(self.x_label, xs, (60, 440), whole=self.counts)
-        self.y = Axis.over(self.y_label, [y for point in points for y in point[1:]], (230, 14))
+    def draw(self, kind: str) -> bytes:
+        """As "svg" or "pdf". It has no title, which is a caption's job."""
+        from matplotlib import style
+        from matplotlib.figure import Figure
+
+        with style.context(["default", _STYLE]):
+            axes, handles = (figure := Figure((4.8, 3.0))).subplots(), []
+            for points, colour, marker in zip(self.series.values(), in_turn(_COLOURS), in_turn("osD^v"), strict=False):
+                x, y, *ends = zip(*points, strict=True)
+                handles += axes.plot(x, y, color=colour, marker=marker, markersize=6 if len(x) == 1 else 3)
+                if ends:
+                    axes.vlines(x, *ends, color=colour, alpha=0.5)
+            if self.counts:
+                axes.locator_params("x", integer=True, min_n_ticks=1)
+            else:
+                axes.set_xlim(0, 1.05 * max(point[0] for it in self.series.values() for point in it) or 1)
+            if self.y_label == _ACCURACY:
+                low, high = axes.get_ylim()
+                axes.set_ylim(max(min(low, high - 5), -1), min(max(high, low + 5), 101))
+            axes.set(xlabel=self.x_label, ylabel=self.y_label)
+            axes.grid(axis="y", alpha=0.3)
+            labels = [fill(one_line(name), 40) for name in self.series]
+            axes.legend(handles, labels, loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=2, frameon=False)
+            figure.savefig(file := io.BytesIO(), format=kind, bbox_inches="tight", metadata=_UNDATED[kind])
+        return file.getvalue()
+
+
+def save_figures(report: Report, folder: Path) -> list[Path]:
+    folder.mkdir(parents=True, exist_ok=True)
+    paths: list[Path] = []
+    for number, chart in enumerate(charts(report), 1):
+        name = "-".join(re.findall(r"[a-z0-9]+", chart.title.lower()))[:100]
+        name += f"-{number}" if folder / f"{name}.svg" in paths else ""
+        for kind in ("svg", "pdf"):
+            paths.append(folder / f"{name}.{kind}")
+            replace_file(paths[-1], [chart.draw(kind)])
+    return paths
+
+
+def _accuracy_charts(report: Report, tallies: list[Tally], suffix: str) -> Iterator[Chart]:
+    scored = {tally: report.summaries[tally] for tally in tallies if tally.scores}
+    marks = {tally: [100 * y for y in (it["accuracy"], *it["accuracy_interval"])] for tally, it in scored.items()}
+    series: dict[str, list[Point]] = {}
+    for tally, summary in scored.items():
+        if "flops" in summary:
+            series[report.names[tally]] = [(summary["flops"] / 1e9, *marks[tally])]
+        if curve := tally.by_samples.values():
+            series[f"{report.names[tally]}, maj@k"] = [(it["flops"] / 1e9, 100 * it["maj"]) for it in curve]
+    if series:
+        yield Chart(f"Accuracy against compute{suffix}", "GFLOPs per question", _ACCURACY, series, counts=False)
+    for mode in dict.fromkeys(summary["latency"] for summary in scored.values()):  # they must not share an axis
+        series = {
+            report.names[it]: [(own["latency_p50"], *marks[it])] for it, own in scored.items() if own["latency"] == mode
+        }
+        yield Chart(f"Accuracy against latency{suffix}", f"median seconds, {mode}", _ACCURACY, series, counts=False)
 
 
 def charts(report: Report) -> Iterator[Chart]:
-    scored = {tally.label: summary for tally, summary in report.summaries.items() if summary["accuracy"] is not None}
-    for mode in dict.fromkeys(summary["latency"] for summary in scored.values()):  # they must not share an axis
-        series: dict[str, list[Point]] = {
-            label: [(summary["latency_p50"], *(100 * y for y in (summary["accuracy"], *summary["accuracy_interval"])))]
-            for label, summary in scored.items()
-            if summary["latency"] == mode
-        }
-        yield Chart("Accuracy against latency", f"median seconds, {mode}", "accuracy, %", series, counts=False)
+    for benchmark, tallies in report.benchmarks.items():
+        yield from _accuracy_charts(report, tallies, f": {benchmark}" if len(report.benchmarks) > 1 else "")
+    series: dict[str, list[Point]]
     for tally in report.tallies:  # a chart each, since the methods' rewards have different scales
         if rewards := tally.reward_by_step:
-            yield Chart("Reward by step", "step", "mean reward", {tally.label: list(enumerate(rewards, 1))})
+            yield Chart(
+                f"Reward by step: {tally.label}", "step", "mean reward", {tally.label: list(enumerate(rewards, 1))}
+            )
+        if curve := tally.by_samples.items():
+            series = {f"{name}@k": [(k, 100 * it[name]) for k, it in curve] for name in ("pass", "maj")}
+            yield Chart(f"Accuracy by samples: {tally.label}", "samples, k", _ACCURACY, series)
         series = {}
         for cycle, means in tally.cycles.items():
             for name, mean in means.items():

@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+import math
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from latentfuse.evaluation.report.summary import Tally
-from latentfuse.evaluation.run.folder import stored_methods
+from latentfuse.evaluation.report.tables import Section, figure, gigaflops, percent, print_sections
+from latentfuse.evaluation.run.folder import stored_methods, stored_runs
 from latentfuse.evaluation.run.provenance import differences
 from latentfuse.evaluation.settings import InputError
 from latentfuse.methods.settings import suggestion
 
-BASELINE = "cot"
+BASELINE, VOTER = "cot", "self-consistency"
+MOST_GROUPS = 200  # a column with more values than this holds no subjects or levels
+_PER_CENT = "In per cent, with 95% intervals."
+_ENGINE = " The engine's positions are those that it really ran: rejected drafts too, and what questions share once."
+_NO_VOTER = f" Run {VOTER} too, to see each method beside it at the same compute."
+_EQUAL = f"Each method beside {VOTER} with as many samples as cost the same FLOPs, and at least one. {_PER_CENT}"
+_SAMPLES = "In per cent: how often any of k samples is right, and how often their majority is."
 _CYCLES = "Means. Each cycle has other questions, so read its accuracy beside {}'s on the same ones."
 _REWARDS = "The mean reward of the latents that a method started from, and of those that it answered from."
 _UNDONE = " A question whose rounds were undone keeps its first reward."
@@ -24,37 +34,49 @@ _LATENCY = {
 }
 
 
-@dataclass(frozen=True)
-class Section:
-    title: str
-    rows: list[dict[str, str]]  # by column
-    caption: str = ""
-
-    @property
-    def columns(self) -> list[str]:
-        return list(dict.fromkeys(name for row in sorted(self.rows, key=len, reverse=True) for name in row))
-
-
 class Report:
     def __init__(self, directories: Sequence[Path], baseline: str | None = None) -> None:
         """Differences are from the method `baseline`, or by default from CoT, where that was run."""
         self.baseline = baseline or BASELINE
         self.tallies: list[Tally] = []
         self.baselines: dict[Tally, Tally | None] = {}
-        for directory in dict.fromkeys(directories):
-            tallies = [Tally(seeds) for seeds in stored_methods(directory)]
+        self.voters: dict[Tally, Tally | None] = {}
+        self._folders: dict[Tally, Path] = {}
+        runs = {run: directory for directory in directories for run in stored_runs(directory)}
+        for run, directory in runs.items():
+            tallies = [Tally(seeds) for seeds in stored_methods(run)]
             tallies.sort(key=lambda tally: tally.results["method"] != self.baseline)
             self.tallies += tallies
             for tally in tallies:
-                tally.label = f"{directory}: {tally.label}" if len(directories) > 1 else tally.label
+                self._folders[tally] = directory if len(directories) > 1 else run
                 self.baselines[tally] = tallies[0] if tallies[0].results["method"] == self.baseline else None
+                self.voters[tally] = next(filter(_votes, tallies), None)
+        self.benchmarks: dict[str, list[Tally]] = {}
+        for tally in self.tallies:
+            self.benchmarks.setdefault(tally.benchmark, []).append(tally)
+        self.names = self._names()
+        for tally, name in self.names.items():
+            tally.label = f"{tally.benchmark}: {name}" if len(self.benchmarks) > 1 else name
         first = next(filter(None, self.baselines.values()), None)
         if baseline and not first:
             methods = dict.fromkeys(tally.results["method"] for tally in self.tallies)
             raise InputError(f"--baseline is {baseline!r}, which these runs lack; {suggestion(baseline, methods)}")
-        # A folder with no baseline is paired with the first folder's, and so are the later baselines.
-        self.baselines = {tally: first if own in (None, tally) else own for tally, own in self.baselines.items()}
+        for tallies in self.benchmarks.values():
+            # A folder with no baseline is paired with the benchmark's first, and so are the later baselines.
+            earliest = next(filter(None, map(self.baselines.get, tallies)), first)
+            self.baselines |= {it: earliest for it in tallies if self.baselines[it] in (None, it)}
+            self.voters |= {it: self.voters[it] or next(filter(_votes, tallies), None) for it in tallies}
         self.summaries = {tally: tally.summary() for tally in self.tallies}
+
+    def _names(self) -> dict[Tally, str]:
+        """What tells a method from the others on its benchmark: its name, or else its model or its folder too."""
+        models = {it: Path(it.results["settings"]["model"]).name for it in self.tallies}
+        prefixes: list[dict[Tally, Any]] = [models if len(set(models.values())) > 1 else {}, self._folders]
+        for prefix in [*prefixes, {it: it.folders[0].path for it in self.tallies}]:
+            names = {it: f"{prefix[it]}: {it.label}" if prefix else it.label for it in self.tallies}
+            if max(Counter((it.benchmark, name) for it, name in names.items()).values()) == 1:
+                break
+        return names
 
     @property
     def title(self) -> str:
@@ -63,19 +85,82 @@ class Report:
         datasets = dict.fromkeys(run["data"]["dataset"] or "the bundled word problems" for run in runs)
         return f"{', '.join(models)} on {', '.join(datasets)}"
 
-    def sections(self) -> list[Section]:
-        def rows(cells: Callable[[Tally, dict[str, Any]], dict[str, str]]) -> list[dict[str, str]]:
-            return [
-                {"method": tally.label} | (cells(tally, summary) if summary["finished"] else {})
-                for tally, summary in self.summaries.items()
-            ]
+    def _rows(self, cells: Callable[[Tally, dict[str, Any]], dict[str, str]]) -> list[dict[str, str]]:
+        return [
+            {"method": tally.label} | (cells(tally, summary) if summary["finished"] else {})
+            for tally, summary in self.summaries.items()
+        ]
 
+    def overview(self) -> Section:
+        """Accuracy, with a row for each method and a column for each benchmark."""
+        rows: dict[str, dict[str, str]] = {}
+        for tally, name in self.names.items():
+            row = rows.setdefault(name, {"method": name} | {_column(it): "" for it in self.benchmarks})
+            row[_column(tally.benchmark)] = percent(*tally.accuracy(tally.scores)) if tally.scores else ""
+        return Section("Accuracy by benchmark", list(rows.values()), _PER_CENT + self._tuned())
+
+    def findings(self, paper: bool = False) -> list[Section]:
+        """The tables on compute, samples, subjects and levels. Those for a `paper` have nothing of the machine's."""
+        hint = _NO_VOTER if not any(self.voters.values()) and any(it.flops for it in self.tallies) else ""
+        kinds, notes = (["forward", "backward"], "") if paper else (["forward", "backward", "engine"], _ENGINE + hint)
+        samples = [
+            {
+                "method": tally.label,
+                "k": f"{k:,}",
+                "pass@k": f"{100 * it['pass']:.1f}",
+                "maj@k": f"{100 * it['maj']:.1f}",
+                "GFLOPs": gigaflops(it["flops"]),
+            }
+            for tally in self.tallies
+            for k, it in tally.by_samples.items()
+            if k.bit_count() == 1 or k == max(tally.by_samples)
+        ]
+        sections = [
+            Section("Compute", self._rows(lambda _, summary: _compute(summary, kinds)), f"Means per question.{notes}"),
+            Section("At equal compute", [_equal(*it) for it in self.matches.items()], _EQUAL),
+            Section("Samples", samples, _SAMPLES),
+            *(self._by_group(benchmark, kind) for benchmark in self.benchmarks for kind in ("subject", "level")),
+        ]
+        return [section for section in sections if section.rows]
+
+    @cached_property
+    def matches(self) -> dict[Tally, dict[str, Any]]:
+        found = {it: it.at_equal_compute(voter) for it, voter in self.voters.items() if voter and voter is not it}
+        return {tally: match for tally, match in found.items() if match}
+
+    def groups(self, benchmark: str, kind: str) -> list[str]:
+        """A benchmark's subjects or levels, with "Level 9" before "Level 10"."""
+        found = {name for tally in self.benchmarks[benchmark] for of, name in tally.groups if of == kind}
+        return (
+            sorted(found, key=lambda name: re.sub(r"\d+", lambda it: it[0].zfill(20), name))
+            if len(found) <= MOST_GROUPS
+            else []
+        )
+
+    def _by_group(self, benchmark: str, kind: str) -> Section:
+        rows = []
+        for name in self.groups(benchmark, kind):
+            parts = {it: it.groups.get((kind, name), set()) for it in self.benchmarks[benchmark]}
+            cells = {self.names[it]: percent(*it.accuracy(keys)) if keys else "" for it, keys in parts.items()}
+            rows.append({kind: name, "n": f"{max(map(len, parts.values())):,}", **cells})
+        return Section(f"{benchmark} by {kind}", rows, _PER_CENT)
+
+    def _tuned(self) -> str:
+        sentence = " {} has {chosen}, the best of {settings} settings on {dev} other questions."
+        return "".join(
+            sentence.format(it.label, **it.results["tuning"]) for it in self.tallies if "tuning" in it.results
+        )
+
+    def sections(self) -> list[Section]:
+        rows = self._rows
         modes = dict.fromkeys(summary.get("latency") for summary in self.summaries.values())
         cycles = [self._cycle(tally, cycle, means) for tally in self.tallies for cycle, means in tally.cycles.items()]
         rewards = [row for row in rows(_rewards) if len(row) > 1]
         undone = _UNDONE if any("undone" in row for row in rewards) else ""
         return [
-            Section("Accuracy", rows(self._accuracy), "In per cent, with 95% intervals."),
+            *([self.overview()] if len(self.benchmarks) > 1 else []),
+            Section("Accuracy", rows(self._accuracy), _PER_CENT + self._tuned()),
+            *self.findings(),
             *([Section("Rewards", rewards, _REWARDS + undone)] if rewards else []),
             *([Section("By cycle", cycles, _CYCLES.format(self.baseline) + undone)] if cycles else []),
             Section("Answers", rows(_answers), "Token counts are averages per question."),
@@ -86,12 +171,12 @@ class Report:
     def _accuracy(self, tally: Tally, summary: dict[str, Any]) -> dict[str, str]:
         if summary["accuracy"] is None:
             return {"accuracy": "no gold answers"}
-        cells = {"n": f"{summary['graded']:,}", "accuracy": _percent(summary["accuracy"], summary["accuracy_interval"])}
+        cells = {"n": f"{summary['graded']:,}", "accuracy": percent(summary["accuracy"], summary["accuracy_interval"])}
         if "seeds" in summary:
             cells["sd over seeds"] = f"{100 * summary['seed_deviation']:.1f} ({summary['seeds']})"
         baseline = self.baselines[tally]
         if baseline and baseline is not tally and (gain := tally.against(baseline)):
-            cells[f"difference from {self.baseline}"] = _percent(gain["difference"], gain["interval"], "+")
+            cells[f"difference from {self.baseline}"] = percent(gain["difference"], gain["interval"], "+")
             cells |= {name: f"{gain[name]:,.1f}".removesuffix(".0") for name in ("fixed", "broken")}
         return cells
 
@@ -119,6 +204,8 @@ class Report:
             if 0 < summary["graded"] < tally.results["question_count"] and summary["finished"] == summary["expected"]:
                 missing = tally.results["question_count"] - summary["graded"]
                 yield f"{tally.label}: {missing:,} of the questions have no gold answer, and are left out of accuracy."
+            if 0 < (counted := tally.totals["counted"]) < summary["finished"]:
+                yield f"{tally.label}: its compute is that of {counted:,.0f} answers; the earlier ones have none."
             if unreadable := tally.totals["unreadable_verdicts"]:
                 yield f"{tally.label}: {unreadable:,.0f} written verdicts said neither Yes nor No, which is no pass."
             for change in dict.fromkeys(change for run in tally.runs for change in run.get("accepted_changes", ())):
@@ -130,32 +217,24 @@ class Report:
             if changed := {name: None for other in conditions[1:] for name in differences(conditions[0], other)}:
                 yield f"{tally.label} was continued with another {', '.join(changed)}, so its figures are a mixture."
             if position:
-                first = self.tallies[0]
-                yield from _unlike(tally, first, lambda run: run["settings"] | _conditions(run))
+                first, own = self.benchmarks[tally.benchmark][0], {}
+                if first is tally:  # another benchmark has other questions, and its own kind of instruction
+                    first, own = self.tallies[0], dict.fromkeys(("questions", "instruction"))
+                yield from _unlike(tally, first, lambda run, own=own: run["settings"] | _conditions(run) | own)
                 twin = next(other for other in self.tallies if other.results["method"] == tally.results["method"])
-                yield from _unlike(tally, twin, lambda run: run["method_settings"])
+                if "tuning" not in tally.results:  # each benchmark has its own best setting
+                    yield from _unlike(tally, twin, lambda run: run["method_settings"])
                 yield from _other_files(tally, first, ["model"])
                 yield from _other_files(tally, twin, ["weaver", "memory", "code"])
 
     def show(self) -> None:
-        from rich import box
         from rich.console import Console
-        from rich.table import Column, Table
 
         console = Console(markup=False, emoji=False, highlight=False)
         if not console.is_terminal:
             console.width = 200
         console.print(f"\n{self.title}", style="bold", soft_wrap=True)
-        for section in self.sections():
-            names = section.columns
-            columns = [Column(name, justify="left" if name == "method" else "right", overflow="fold") for name in names]
-            table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-            for row in section.rows:
-                table.add_row(*(row.get(name, "") for name in names))
-            console.print(f"\n{section.title}", style="bold cyan")
-            console.print(table)
-            if section.caption:
-                console.print(section.caption, style="dim")
+        print_sections(console, self.sections())
         console.print(self.startup(), style="dim")
         for warning in self.warnings():
             console.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
@@ -165,7 +244,7 @@ def _conditions(attempt: dict[str, Any]) -> dict[str, Any]:
     return attempt["hardware"] | attempt["execution"] | attempt["versions"]
 
 
-def _unlike(tally: Tally, other: Tally, part: Callable[[dict[str, Any]], dict[str, Any]]) -> Iterator[str]:
+def _unlike(tally: Tally, other: Tally, part: Callable[..., dict[str, Any]]) -> Iterator[str]:
     ours, theirs = part(tally.results), part(other.results)
     if names := differences(ours, theirs):
         listed = "; ".join(f"{name} is {ours.get(name)!r}, not {theirs.get(name)!r}" for name in names)
@@ -181,13 +260,30 @@ def _other_files(tally: Tally, other: Tally, kinds: list[str]) -> Iterator[str]:
                 yield f"{tally.label} and {other.label} ran with different versions of the {kind}."
 
 
-def _percent(value: float, interval: tuple[float, float], sign: str = "") -> str:
-    middle, low, high = (f"{100 * share:{sign}.1f}" for share in (value, *interval))
-    return f"{middle} [{low}, {high}]"
+def _votes(tally: Tally) -> bool:
+    return tally.results["method"] == VOTER and bool(tally.curves)
 
 
-def _figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:#.3g}"
+def _column(benchmark: str) -> str:
+    return "method " if benchmark == "method" else benchmark
+
+
+def _compute(summary: dict[str, Any], kinds: list[str]) -> dict[str, str]:
+    cells = {"GFLOPs": gigaflops(summary["flops"]) if "flops" in summary else ""}
+    for kind in kinds:
+        cells[f"{kind} positions"] = f"{summary[f'{kind}_positions']:,.0f}" if "flops" in summary else ""
+    return cells
+
+
+def _equal(tally: Tally, match: dict[str, Any]) -> dict[str, str]:
+    cells = {"method": tally.label, "n": f"{match['questions']:,}", "accuracy": f"{100 * match['accuracy']:.1f}"}
+    cells["samples"] = f"{match['samples']:,.1f}"
+    if "vote" not in match:
+        return cells | {VOTER: f"needs samples={math.ceil(match['samples'])}"}
+    return cells | {
+        VOTER: f"{100 * match['vote']:.1f}",
+        "difference": percent(match["difference"], match["interval"], "+"),
+    }
 
 
 def _rewards(_: Tally, summary: dict[str, Any]) -> dict[str, str]:
@@ -212,11 +308,11 @@ def _answers(_: Tally, summary: dict[str, Any]) -> dict[str, str]:
 def _speed(_: Tally, summary: dict[str, Any]) -> dict[str, str]:
     return {
         "latency": summary["latency"],
-        "p50 s": _figure(summary["latency_p50"]),
-        "p95 s": _figure(summary["latency_p95"]),
-        "questions/min": _figure(60 * summary["questions_per_second"]),
-        "tokens/s": _figure(summary["tokens_per_second"]),
-        "total s": _figure(summary["wall_seconds"]),
+        "p50 s": figure(summary["latency_p50"]),
+        "p95 s": figure(summary["latency_p95"]),
+        "questions/min": figure(60 * summary["questions_per_second"]),
+        "tokens/s": figure(summary["tokens_per_second"]),
+        "total s": figure(summary["wall_seconds"]),
     }
 
 

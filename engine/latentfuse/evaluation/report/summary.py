@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from math import isfinite
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from math import fsum, isfinite
+from operator import attrgetter
 from statistics import fmean, quantiles, stdev
 from typing import Any
 
+from latentfuse.evaluation.data.sources import benchmark_name
 from latentfuse.evaluation.report.intervals import paired, wilson
-from latentfuse.evaluation.run.folder import RunFolder, question_key
+from latentfuse.evaluation.report.samples import Curve
+from latentfuse.evaluation.run.folder import COMPUTE, RunFolder, question_key
 
 
 def _is_number(value: object) -> bool:
@@ -24,6 +28,10 @@ class Tally:
         self.runs = [folder.results() for folder in folders]
         self.results = self.runs[0]
         self.label = label or self.results["method"]
+        self.benchmark = benchmark_name(self.results["data"]["dataset"])
+        self.groups: defaultdict[tuple[str, str], set[int]] = defaultdict(set)  # graded questions, by subject or level
+        self.flops: defaultdict[int, list[int]] = defaultdict(list)  # each question's, under each seed
+        self.curves: defaultdict[int, list[Curve]] = defaultdict(list)  # the same, for graded questions with samples
         self.seconds: list[float] = []
         self.totals: defaultdict[str, float] = defaultdict(float)
         self.phases: defaultdict[str, float] = defaultdict(float)
@@ -44,13 +52,25 @@ class Tally:
             before, graded = len(self.seconds), []
             for record in folder.records():
                 self._add(record)
+                self._add_compute(key := question_key(record), record)
                 if record["correct"] is not None:
                     graded.append(record["correct"])
-                    verdicts[question_key(record)].append(record["correct"])
+                    verdicts[key].append(record["correct"])
+                    for kind in record.keys() & {"subject", "level"}:
+                        self.groups[kind, record[kind]].add(key)
             if graded and len(self.seconds) - before == results["question_count"]:
                 self.seed_accuracies.append(fmean(graded))
         # Seeds of one question are not independent, so the question is the unit: its score is its share of right seeds.
         self.scores = {key: sum(seeds) / len(seeds) for key, seeds in verdicts.items()}
+
+    def _add_compute(self, key: int, record: dict[str, Any]) -> None:
+        if all(name in record for name in COMPUTE):  # records from before 0.4.0 have no counts
+            self.flops[key].append(record["flops"])
+            self.totals["counted"] += 1
+            for name in COMPUTE:
+                self.totals[name] += record[name]
+        if record.get("samples") and record["correct"] is not None:
+            self.curves[key].append(Curve.of(record))
 
     def _add(self, record: dict[str, Any]) -> None:
         self.seconds.append(record["seconds"])
@@ -104,6 +124,21 @@ class Tally:
             for cycle, series in sorted(self._cycles.items())
         }
 
+    @cached_property
+    def by_samples(self) -> dict[int, dict[str, float]]:
+        """For each k that every record with samples reaches: the means of pass@k, maj@k and the FLOPs."""
+        weighted = [(curve, 1 / len(seeds) / len(self.curves)) for seeds in self.curves.values() for curve in seeds]
+        sizes = {tuple(curve.passes) for curve, _ in weighted}
+        return {
+            k: {
+                "pass": min(fsum(curve.passes[k] * weight for curve, weight in weighted), 1.0),
+                "maj": min(fsum(curve.majorities[k] * weight for curve, weight in weighted), 1.0),
+                "flops": fsum(curve.flops(k) * weight for curve, weight in weighted),
+            }
+            for k in min(sizes, key=len, default=())
+            if all(k in own for own in sizes)
+        }
+
     @property
     def attempts(self) -> list[dict[str, Any]]:
         return [attempt for results in self.runs for attempt in (*results["earlier_attempts"], results)]
@@ -128,6 +163,10 @@ class Tally:
             summary |= {"rewarded": len(self._ends), "start_reward": start, "kept_reward": kept}
         if self._undone:
             summary["undone"] = sum(self._undone)
+        if counted := self.totals["counted"]:
+            summary |= {name: self.totals[name] / counted for name in COMPUTE}
+        if self.curves:
+            summary |= {f"{name}_at_k": {k: it[name] for k, it in self.by_samples.items()} for name in ("pass", "maj")}
         if not count:
             return summary
         percentiles = quantiles(self.seconds * (2 if count == 1 else 1), n=100, method="inclusive")
@@ -145,9 +184,35 @@ class Tally:
             "phase_seconds": {name: seconds / count for name, seconds in self.phases.items()},
         }
 
-    def against(self, baseline: Tally) -> dict[str, Any] | None:
+    def accuracy(self, questions: Iterable[int]) -> tuple[float, tuple[float, float]]:
+        """On some of its graded questions, with the interval."""
+        scores = [self.scores[key] for key in questions]
+        return fmean(scores), wilson(fmean(scores), len(scores))
+
+    def at_equal_compute(self, voter: Tally) -> dict[str, Any] | None:
+        """Beside a vote over as many of `voter`'s samples as have the same mean FLOPs, on the questions of both.
+
+        If it has too few samples for that, only the count is given. A vote has at least one sample.
+        """
+        keys = [key for key in self.scores if key in self.flops and key in voter.curves]
+        if not keys:
+            return None
+        shared, each = (
+            fmean(fmean(map(attrgetter(name), voter.curves[key])) for key in keys)
+            for name in ("shared_flops", "sample_flops")
+        )
+        count = max(round((fmean(fmean(self.flops[key]) for key in keys) - shared) / (each or 1), 6), 1)
+        found = {"questions": len(keys), "samples": count, "accuracy": fmean(self.scores[key] for key in keys)}
+        if count > max(voter.by_samples):
+            return found
+        votes = [fmean(curve.majority(count) for curve in voter.curves[key]) for key in keys]
+        gains = [self.scores[key] - theirs for key, theirs in zip(keys, votes, strict=True)]
+        return found | {"vote": fmean(votes), "difference": fmean(gains), "interval": paired(gains)}
+
+    def against(self, baseline: Tally, questions: Iterable[int] | None = None) -> dict[str, Any] | None:
         """The paired difference on the questions that both have graded. Over seeds, the counts are means."""
-        pairs = [(score, baseline.scores[key]) for key, score in self.scores.items() if key in baseline.scores]
+        keys = self.scores if questions is None else questions
+        pairs = [(self.scores[key], baseline.scores[key]) for key in keys if key in baseline.scores]
         if not pairs:
             return None
         gains = [ours - theirs for ours, theirs in pairs]

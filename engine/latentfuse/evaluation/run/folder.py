@@ -5,11 +5,13 @@ from __future__ import annotations
 import fcntl
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from latentfuse.durable import naming, replace_file
 from latentfuse.evaluation.settings import InputError
@@ -22,12 +24,24 @@ _ATTEMPT: dict[str, Any] = dict.fromkeys(ATTEMPT, dict) | {"resumed_at": int}
 _RESULTS = _ATTEMPT | {"method": str, "question_count": int, "earlier_attempts": list}
 _RESULTS |= dict.fromkeys(("method_settings", "settings", "data"), dict)
 _PARTS: dict[str, Any] = {"settings": {"model": str}, "data": {"dataset": str | None}}
-_PARTS |= {"execution": {"concurrency": int | None}}
-_OPTIONAL = {"fingerprints": dict, "accepted_changes": list, "passed_over": list, "answered_by": float}
+_PARTS |= {"execution": {"concurrency": int | None}, "tuning": {"chosen": str, "settings": int, "dev": int}}
+_OPTIONAL = {"fingerprints": dict, "accepted_changes": list, "passed_over": list, "answered_by": float, "tuning": dict}
 _RECORD: dict[str, Any] = dict.fromkeys(("id", "question", "response", "finish_reason", "status"), str)
 _RECORD |= {"choices": list, "gold": str | None, "answer": str | None, "correct": bool | None}
 _RECORD |= {"index": int, "tolerance": int | float | None, "phases": dict, "trace": dict}
 _RECORD |= dict.fromkeys(("output_tokens", "generated_tokens", "seconds", "elapsed"), int | float)
+COMPUTE = ("forward_positions", "backward_positions", "flops", "engine_positions")
+# The fields that not every record has.
+_EXTRAS = dict.fromkeys(COMPUTE, int) | {
+    "subject": str,
+    "level": str,
+    "history": list,
+    "samples": list,
+    "latents": dict,
+}
+_SAMPLE: dict[str, Any] = {name: _RECORD[name] for name in ("response", "finish_reason", "answer", "correct")}
+_SAMPLE |= {"flops": int, "vote": int | None}
+TUNING = "tuning"  # the folder of a sweep's grid, which is no part of its result
 
 
 @contextmanager
@@ -51,6 +65,15 @@ def _lacking(value: Any, types: dict[str, Any]) -> list[str]:
     """The fields that `value` does not have, or has with another type."""
     fields = value if isinstance(value, dict) else {}
     return [name for name, kind in types.items() if name not in fields or not isinstance(fields[name], kind)]
+
+
+def _is_record(value: Any) -> bool:
+    return not (
+        _lacking(value, _RECORD)
+        or _lacking(value["phases"], dict.fromkeys(value["phases"], int | float))
+        or _lacking(value, {name: _EXTRAS[name] for name in _EXTRAS.keys() & value.keys()})
+        or any(_lacking(sample, _SAMPLE) for sample in value.get("samples", ()))
+    )
 
 
 def _json_lines(path: Path) -> Iterator[tuple[int, int, bytes, Any]]:
@@ -91,6 +114,9 @@ class RunFolder:
         """A learning method's state. Absolute, since workers open it too."""
         return self.path.absolute() / "memory"
 
+    def latents(self, index: int) -> Path:
+        return self.path / "latents" / f"{index}.safetensors"
+
     def results(self) -> dict[str, Any]:
         file = self.path / "results.json"
         try:
@@ -102,7 +128,7 @@ class RunFolder:
             raise InputError(f"{file} has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade")
         lacking = _lacking(results, _RESULTS | {name: kind for name, kind in _OPTIONAL.items() if name in results})
         if not lacking:
-            parts = [(results[name], types) for name, types in _PARTS.items()]
+            parts = [(results[name], types) for name, types in _PARTS.items() if name in results]
             parts += [(attempt, _ATTEMPT) for attempt in results["earlier_attempts"]]
             lacking = [name for part, types in parts for name in _lacking(part, types)]
         if lacking:
@@ -124,11 +150,7 @@ class RunFolder:
         count = None
         for number, offset, line, record in _json_lines(self.samples):
             count = count or self.results()["question_count"]
-            if (
-                _lacking(record, _RECORD)
-                or _lacking(record["phases"], dict.fromkeys(record["phases"], int | float))
-                or not 0 <= (index := record["index"]) < count
-            ):
+            if not _is_record(record) or not 0 <= (index := record["index"]) < count:
                 raise InputError(
                     f"{self.samples}, line {number} is not a record; restore it, or delete that line to run it again"
                 )
@@ -187,23 +209,36 @@ class RunFolder:
 
 def question_key(record: dict[str, Any]) -> int:
     """Equal for the same question in two runs, within one process."""
-    return hash((record["id"], record["question"], *map(str, record["choices"])))
+    return hash((record["id"], record["question"], *map(str, record["choices"]), str(record.get("history"))))
 
 
 def method_folder(directory: Path, method: str, repeat_seed: int | None = None) -> RunFolder:
-    path = directory / method.replace(":", ".")
+    path = directory / re.sub(r"[/%]", lambda it: quote(it[0], safe=""), method.replace(":", "."))
     return RunFolder(path if repeat_seed is None else path / f"seed-{repeat_seed}")
 
 
-def stored_methods(directory: Path) -> list[list[RunFolder]]:
-    """For each method in a run's folder, its seeds' folders. A method's own folder will do too."""
+def _holding(parent: Path, pattern: str) -> list[Path]:
+    # Records with no results.json count, so that its loss is reported and the method does not just vanish.
+    files = (file for name in ("results.json", "samples.jsonl") for file in parent.glob(pattern + name))
+    return sorted({file.parent for file in files})
 
-    def folders(pattern: str, parent: Path = directory) -> list[Path]:
-        # Records with no results.json count, so that its loss is reported and the method does not just vanish.
-        files = (file for name in ("results.json", "samples.jsonl") for file in parent.glob(pattern + name))
-        return sorted({file.parent for file in files})
 
-    found = [directory] if (directory / "results.json").exists() else folders("*/") or folders("")
-    if not found:
+def method_paths(directory: Path) -> list[Path]:
+    """The methods' folders in a run's folder. A method's own folder will do too."""
+    return (
+        [directory] if (directory / "results.json").exists() else _holding(directory, "*/") or _holding(directory, "")
+    )
+
+
+def stored_runs(directory: Path) -> list[Path]:
+    """The runs in a folder: itself, and one in a folder of its own for each of several data sets."""
+    own = method_paths(directory)
+    inner = {path.parent for path in _holding(directory, "*/*/")} - {*own, directory / TUNING}
+    if not (found := [directory] * bool(own) + sorted(inner)):
         raise InputError(f"{directory} holds no run; give the folder that `latentfuse run` wrote")
-    return [[RunFolder(path) for path in (first, *folders("seed-*/", first))] for first in found]
+    return found
+
+
+def stored_methods(directory: Path) -> list[list[RunFolder]]:
+    """For each method of one run, its seeds' folders."""
+    return [[RunFolder(path) for path in (first, *_holding(first, "seed-*/"))] for first in method_paths(directory)]

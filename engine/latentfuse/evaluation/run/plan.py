@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from latentfuse.console import console
 from latentfuse.durable import naming
+from latentfuse.evaluation.data.examples import question_settings
 from latentfuse.evaluation.data.layouts import Problem
 from latentfuse.evaluation.data.sources import load_questions
 from latentfuse.evaluation.report.summary import write_summary
@@ -45,6 +46,12 @@ class MethodRun:
     results: dict[str, Any]  # the part of results.json that is known before the model loads
 
 
+class Loaded(ExitStack):
+    """The model that one command's runs share. The first that needs it loads it, and leaving this stops any workers."""
+
+    worker: Worker | Cluster | None = None
+
+
 class Run:
     """Making one reads the questions and checks the settings. No model loads before `complete`."""
 
@@ -55,17 +62,31 @@ class Run:
         prompt: PromptSettings,
         engine: EngineSettings,
         run: RunSettings,
+        problems: Sequence[Problem] | None = None,
     ) -> None:
+        """`problems` are some of those of `data`, where the caller has read them already."""
         if not run.in_process:
             check_cluster(engine, run)
         self.data, self.prompt, self.engine, self.settings = data, prompt, engine, run
-        self.problems: Sequence[Problem] = load_questions(**asdict(data))
-        self.shared = provenance.shared_settings(engine, prompt, self.problems)
+        self.problems: Sequence[Problem] = load_questions(**asdict(data)) if problems is None else problems
+        self._asking = question_settings(prompt, data)
+        self._require_unseen()
+        self.shared = provenance.shared_settings(engine, self._asking, self.problems)
         self.method_settings = {name: provenance.method_settings(method) for name, method in methods.items()}
         self.directory = Path(run.output_dir).expanduser() if run.output_dir else self._default_directory()
         self.digests = Digests(self.directory / ".digests.json")
         self.jobs = [self._job(name, methods[name], repeat) for repeat in range(run.repeats) for name in methods]
         self._latents = most_latents(methods.values())
+
+    def _require_unseen(self) -> None:
+        """An example that is also a question would give its answer away."""
+        shown = {text for role, text in self._asking["examples"] if role == "user"}
+        for it in self.problems if shown else ():
+            if Question(it.text, it.choices, instruction=self.prompt.instruction).prompt in shown:
+                raise InputError(
+                    f"question {it.id!r} is one of the examples in {self.prompt.examples}, with its answer; "
+                    "take the examples from another file, or leave them out of the questions with --range"
+                )
 
     def has_answers(self, methods: Container[str]) -> bool:
         return any(job.results["method"] in methods and any(job.folder.records()) for job in self.jobs)
@@ -88,12 +109,16 @@ class Run:
 
     def question(self, index: int, prompt: PromptSettings) -> Question:
         problem = self.problems[index]
-        settings: dict[str, Any] = vars(prompt) | {"thinking": self._thinking}
-        return Question(problem.text, problem.choices, problem.id, **settings)
+        settings: dict[str, Any] = self._asking | {
+            "thinking": self._thinking,
+            "seed": prompt.seed,
+            "history": problem.history,
+        }
+        return Question(problem.text, problem.choices, problem.id, keep_latents=self.settings.save_latents, **settings)
 
     def shortest(self) -> Question:
         questions = (self.question(index, self.prompt) for index in range(len(self.problems)))
-        return min(questions, key=lambda question: len(question.statement))
+        return min(questions, key=lambda question: len(question.transcript + question.statement))
 
     @property
     def execution(self) -> dict[str, Any]:
@@ -120,21 +145,29 @@ class Run:
             print(f"\n{heading}, in {', '.join(names)}:\n")
             print(prompt)
 
-    def complete(self) -> int:
+    def check(self) -> None:
+        """Refuses now a folder that `complete` would refuse for its settings."""
+        for job in self.jobs:
+            self.missing(job)
+
+    def complete(self, loaded: Loaded) -> int:
         """Answers what is missing. Returns the number of questions that failed."""
-        with locked(self.directory), ExitStack() as stack:
+        with locked(self.directory):
             missing = [self.missing(job) for job in self.jobs]
             provenances = self._provenances(self.jobs)
             self.digests.save()
             due = [learning_is_due(job.method, job.folder, len(self.problems)) for job in self.jobs]
             self._announce(sum(map(len, missing)))
-            failures, worker = 0, None
+            failures = 0
             for job, indices, learns, known in zip(self.jobs, missing, due, provenances, strict=True):
                 if len(indices) < len(self.problems):
-                    job.folder.update_results(**known)
+                    # The folder takes on further questions only once the model has loaded.
+                    questions = {"questions": job.folder.results()["settings"].get("questions")}
+                    job.folder.update_results(**known | {"settings": known["settings"] | questions})
+                    self._note_missing_latents(job)
                 if indices or learns:
-                    worker = worker or self._start(stack)
-                    failures += self._answer(replace(job, results=job.results | known), indices, worker)
+                    loaded.worker = loaded.worker or self._start(loaded)
+                    failures += self._answer(replace(job, results=job.results | known), indices, loaded.worker)
                 job.folder.sort()
                 write_summary(job.folder)
             return failures
@@ -144,7 +177,7 @@ class Run:
         done = {record["index"] for record in job.folder.records()}
         job.folder.failures()  # refuses a damaged file before the model loads
         if done:
-            resuming.require_same_settings(job.folder, job.results)
+            resuming.require_same_settings(job.folder, job.results, self.problems)
         return [index for index in range(len(self.problems)) if index not in done]
 
     @cached_property
@@ -201,6 +234,10 @@ class Run:
         if stored:
             console.print(f"Resuming: {stored:,} answers are stored, and {missing:,} remain.")
 
+    def _note_missing_latents(self, job: MethodRun) -> None:
+        if self.settings.save_latents and not job.folder.results().get("save_latents"):
+            console.print(f"{job.label}: its stored answers have no latents. To get them, give another --output-dir.")
+
     def _start(self, stack: ExitStack) -> Worker | Cluster:
         console.print(f"Loading {self.engine.model}")
         if self.settings.in_process:
@@ -230,7 +267,8 @@ class Run:
         if done:
             attempts = [*stored["earlier_attempts"], {name: stored[name] for name in ATTEMPT}]
             earlier = [attempt for attempt in attempts if attempt["resumed_at"] < done]  # those that answered some
-        attempt = {"execution": self.execution, **worker.describe(), "versions": provenance.versions()}
+        attempt: dict[str, Any] = {"execution": self.execution, **worker.describe(), "versions": provenance.versions()}
+        attempt["save_latents"] = self.settings.save_latents and (stored.get("save_latents", False) or not done)
         job.folder.write_results(stored | job.results | attempt | {"resumed_at": done, "earlier_attempts": earlier})
 
     @contextmanager

@@ -6,21 +6,29 @@ import dataclasses
 import hashlib
 import json
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from latentfuse.evaluation.data.layouts import Problem
-from latentfuse.evaluation.settings import EngineSettings, PromptSettings
-from latentfuse.question import CHOICE_INSTRUCTION, OPEN_INSTRUCTION
+from latentfuse.evaluation.settings import EngineSettings
+from latentfuse.question import CHOICE_INSTRUCTION, OPEN_INSTRUCTION, Question
 
+_ALWAYS = ("instruction", "system", "thinking", "max_new_tokens", "seed")
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 16
 _SAMPLED = ("*.safetensors", "*config.json", "tokenizer.json", "*.jinja")
 
 
-def shared_settings(engine: EngineSettings, prompt: PromptSettings, problems: Sequence[Problem]) -> dict[str, Any]:
-    """The settings that all methods of a run share. The engine's other options change speed, not answers."""
+def shared_settings(engine: EngineSettings, prompt: dict[str, Any], problems: Sequence[Problem]) -> dict[str, Any]:
+    """The settings that all methods of a run share. The engine's other options change speed, not answers.
+
+    `prompt` has fields of Question. Most are left out while they have their defaults, so that a new one does not
+    change the settings of stored runs.
+    """
+    given = {name: it for name, it in prompt.items() if name in _ALWAYS or it != getattr(Question, name)}
+    if examples := given.get("examples"):
+        given["examples"] = f"{len(examples)} turns with digest {_digest([examples])}"
     folder = Path(engine.model).expanduser()
     default = CHOICE_INSTRUCTION if problems[0].choices else OPEN_INSTRUCTION
     return {
@@ -28,10 +36,15 @@ def shared_settings(engine: EngineSettings, prompt: PromptSettings, problems: Se
         "checkpoint": _checkpoint_digest(folder) if folder.is_dir() else None,
         "dtype": engine.dtype,
         "batch_invariant": engine.batch_invariant,
-        **dataclasses.asdict(prompt),
-        "instruction": default if prompt.instruction is None else prompt.instruction,
-        "questions": f"{len(problems)} with digest {_problems_digest(problems)}",
+        **json.loads(json.dumps(given)),
+        "instruction": default if prompt["instruction"] is None else prompt["instruction"],
+        "questions": questions_digest(problems),
     }
+
+
+def questions_digest(problems: Sequence[Problem]) -> str:
+    rows = ([it.id, it.text, it.gold, it.choices, it.tolerance, *it.history] for it in problems)
+    return f"{len(problems)} with digest {_digest(rows)}"
 
 
 def method_settings(method: object) -> dict[str, Any]:
@@ -62,10 +75,10 @@ def _plain(value: Any) -> Any:
     return f"{named.__module__}:{named.__qualname__}"
 
 
-def _problems_digest(problems: Sequence[Problem]) -> str:
+def _digest(values: Iterable[Any]) -> str:
     digest = hashlib.sha256()
-    for problem in problems:
-        digest.update(json.dumps([problem.id, problem.text, problem.gold, problem.choices, problem.tolerance]).encode())
+    for value in values:
+        digest.update(json.dumps(value).encode())
     return digest.hexdigest()[:16]
 
 

@@ -9,19 +9,27 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from latentfuse.durable import append, sync
+from latentfuse.answers import vote
+from latentfuse.durable import append, replace_file, sync
 from latentfuse.evaluation.data.layouts import Problem
 from latentfuse.evaluation.grading import grade
 from latentfuse.evaluation.report.summary import write_summary
-from latentfuse.evaluation.run.folder import RunFolder, json_line, locked, stored_methods
+from latentfuse.evaluation.run.folder import RunFolder, json_line, locked, stored_methods, stored_runs
 
 Outcome = dict[str, Any]  # a record's fields from `response` on; or `error` and `traceback`
 
+_GRADE = ("answer", "correct", "status")
 _BACKLOG = 4096  # answers that may wait to be graded: bounds the memory, and what a kill can cost
 
 
 def graded(problem: Problem, outcome: Outcome) -> dict[str, Any]:
-    return vars(grade(problem, outcome["response"], outcome["finish_reason"]))
+    """The fields that grading gives. A sample's `vote` is the first sample that has an equivalent answer."""
+    fields = vars(grade(problem, outcome["response"], outcome["finish_reason"]))
+    if not (samples := outcome.get("samples")):
+        return fields
+    texts, cut_off = [it["response"] for it in samples], [it["finish_reason"] == "length" for it in samples]
+    votes = zip(samples, vote(texts, problem.choices, cut_off, problem.text).result().groups, strict=True)
+    return fields | {"samples": [it | graded(problem, it) | {"vote": group} for it, group in votes]}
 
 
 class Recorder:
@@ -63,7 +71,12 @@ class Recorder:
             append(self.folder.errors, json_line(record))
         else:
             record |= {"choices": problem.choices, "gold": problem.gold, "tolerance": problem.tolerance}
-            record |= graded(problem, outcome) | outcome
+            record |= {name: value for name in ("history", "subject", "level") if (value := getattr(problem, name))}
+            if vectors := outcome.pop("safetensors", None):  # first, so that no record lacks its file
+                self.folder.latents(index).parent.mkdir(exist_ok=True)
+                replace_file(self.folder.latents(index), [vectors])
+            grades = graded(problem, outcome)
+            record |= {name: grades[name] for name in _GRADE} | outcome | grades
             append(self.folder.samples, json_line(record))
         self._broken = False
         self.on_record(record)
@@ -77,14 +90,15 @@ def grade_again(directory: Path) -> int:
         nonlocal changed
         problem = Problem(record["id"], record["question"], record["gold"], record["choices"], record["tolerance"])
         new = record | graded(problem, record)
-        changed += any(new[name] != record[name] for name in ("answer", "correct", "status"))
+        changed += any(new[name] != record[name] for name in _GRADE)
         return new
 
-    folders = [folder for seeds in stored_methods(directory) for folder in seeds]
-    root = folders[0].path.parent  # where `run` holds its lock
-    with locked(root.parent if (root / "results.json").exists() else root):
-        for folder in folders:
-            folder.results()  # refuses a newer format before anything is rewritten
-            folder.rewrite(regraded)
-            write_summary(folder)
+    for run in stored_runs(directory):
+        folders = [folder for seeds in stored_methods(run) for folder in seeds]
+        root = folders[0].path.parent  # where `run` holds its lock
+        with locked(root.parent if (root / "results.json").exists() else root):
+            for folder in folders:
+                folder.results()  # refuses a newer format before anything is rewritten
+                folder.rewrite(regraded)
+                write_summary(folder)
     return changed

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from latentfuse.evaluation.data.layouts import Problem
 from latentfuse.evaluation.run.fingerprints import Source
 from latentfuse.evaluation.run.folder import RunFolder
-from latentfuse.evaluation.run.provenance import differences
+from latentfuse.evaluation.run.provenance import differences, questions_digest
 from latentfuse.evaluation.settings import InputError
 
 _TITLES = {"model": "the checkpoint", "weaver": "the weaver", "memory": "the source memory", "code": "your code"}
 _NAMED = 4  # files in a message
 
 
-def require_same_settings(folder: RunFolder, results: dict[str, Any]) -> None:
+def require_same_settings(folder: RunFolder, results: dict[str, Any], problems: Sequence[Problem]) -> None:
+    """The run may have gained questions, if they follow those that the folder was begun with."""
     stored = folder.results()
-    old, new = (run["settings"] | run["method_settings"] for run in (stored, results))
+    old, new = dict(stored["settings"]), dict(results["settings"])
+    if old.get("questions") == questions_digest(problems[: stored["question_count"]]):
+        old["questions"] = new["questions"]
     if "questions" in differences(old, new):  # say why, where an option explains it
         old, new = stored["data"] | old, results["data"] | new
-    if (names := differences(old, new)) not in ([], ["checkpoint"]):  # that one alone is left to `changes`
-        listed = "; ".join(f"{name} was {old.get(name)!r} and is now {new.get(name)!r}" for name in names)
+    parts = (old, new), (stored["method_settings"], results["method_settings"])  # both may have a temperature
+    changed = [(name, was.get(name), now.get(name)) for was, now in parts for name in differences(was, now)]
+    if [name for name, _, _ in changed] not in ([], ["checkpoint"]):  # that one alone is left to `changes`
+        listed = "; ".join(f"{name} was {was!r} and is now {now!r}" for name, was, now in changed)
         raise InputError(
             f"{folder.path} holds answers under other settings: {listed}. "
             "Restore them to resume, or give another --output-dir"
@@ -33,6 +39,8 @@ def changes(folder: RunFolder, results: dict[str, Any], sources: Mapping[str, So
     for kind, source in sources.items():
         old, new = stored.get("fingerprints", {}).get(kind), results["fingerprints"].get(kind)
         parts = []
+        if kind == "weaver" and old is None and "fingerprints" in stored:
+            continue  # the run was too short for a night, and has now gained questions
         if source and isinstance(old, dict):
             parts = [_change(name, old.get(name), new.get(name)) for name in differences(old, new)]
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import errno
 import gc
 import json
@@ -14,11 +15,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from latentfuse.evaluation.run.latents import stored_form
 from latentfuse.evaluation.run.recording import Outcome
 from latentfuse.evaluation.settings import EngineSettings, InputError
 from latentfuse.methods.shared.learning import Learner
 from latentfuse.methods.shared.preview import prompt_length
-from latentfuse.question import Question, Solution
+from latentfuse.question import Output, Question, Solution
 from latentfuse.runtime.allowance import fit_threads
 
 if TYPE_CHECKING:
@@ -36,10 +38,12 @@ def require_room(model: Pretrained, shortest: Question, latents: int) -> None:
 
     context = read_spec(model.config, torch.device("cpu")).context_length
     cap, text = shortest.max_new_tokens, shortest.prompt + (shortest.system or "")
+    text += "".join(said for _, said in (*shortest.examples, *shortest.history))
     if cap + latents + len(text.encode()) < context // 2 and not shortest.thinking:  # a tokenizer is slow to load
         return
     if (prompt := prompt_length(shortest, latents, Chat(model.tokenizer))) + cap > context:
         way_out = f"lower it to {context - prompt:,} or less" if prompt < context else "use shorter questions"
+        way_out += ", or give fewer --shots" if shortest.examples else ""
         raise InputError(
             f"--max-new-tokens is {cap:,}, but the context of {model.files.name} holds {context:,} tokens, "
             f"and the shortest prompt takes {prompt:,}; {way_out}"
@@ -57,6 +61,7 @@ def _lasting_imports() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or Triton's bindings would report their objects as leaks
         gc.enable()
 
 
@@ -134,7 +139,9 @@ class Worker:
 
     def _kept(self, index: int, solution: Solution) -> Outcome:
         try:
-            return _outcome(self.learning.keep(index, solution) if self.learning else solution)
+            return _outcome(self.learning.keep(index, solution) if self.learning else solution) | (
+                stored_form(self.engine, solution.latents) if solution.latents else {}
+            )
         except BaseException as error:
             if _ends_run(error):
                 raise
@@ -177,12 +184,18 @@ def _outcome(solution: Solution) -> Outcome:
         trace = json.loads(json.dumps(dict(solution.trace), default=repr))
     except (TypeError, ValueError) as error:
         raise TypeError(f"the method's trace is not a JSON object: {error}") from None
+    samples = [_response(it) | {"flops": it.flops} for it in solution.samples]
     return {
-        "response": solution.text,
-        "finish_reason": solution.finish_reason,
-        "output_tokens": len(solution.token_ids),
+        **_response(solution.output),
         "generated_tokens": solution.generated_tokens,
+        **vars(solution.compute),
+        "engine_positions": solution.engine_positions,
         "seconds": round(solution.seconds, 6),
         "phases": {name: round(seconds, 6) for name, seconds in solution.phases.items()},
         "trace": trace,
+        **({"samples": samples} if samples else {}),
     }
+
+
+def _response(output: Output) -> Outcome:
+    return {"response": output.text, "finish_reason": output.finish_reason, "output_tokens": len(output.token_ids)}

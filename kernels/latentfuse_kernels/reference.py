@@ -116,7 +116,7 @@ class Ops:
         return work
 
     def plan(self, positions: Ints, starts: Ints, shared: Ints, layer: Attention, captured: bool) -> Plan:
-        """`Layout.plan` for these rows, in layers of this shape."""
+        """`Layout.plan` for these rows, in layers of this shape that have no window, or none longer than its own."""
         return Plan()
 
     def embed(self, tokens: Tensor, table: Matrix, vectors: Tensor, scale: float = 1.0) -> Tensor:

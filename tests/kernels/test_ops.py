@@ -265,6 +265,30 @@ def test_long_runs_share_a_step_with_short_ones(backend, dtype, monkeypatch):
     assert error(backend("attention", *arguments), reference("attention", *arguments)) < TOLERANCE[dtype]
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="it watches the interpreter's loads")
+def test_a_sliding_layer_reads_only_the_chunks_in_its_window(monkeypatch):
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    backend, (q, sliding, cache, slots) = Backend("triton"), attention_inputs(3, 2, 1, 16, 40)
+    layout, load, reads = (
+        runs_layout(backend, sliding, [(2, slots[:390]), (1, slots[400:])]),
+        builder.create_masked_load,
+        [],
+    )
+
+    def watched(pointers, mask, *rest):
+        offsets = pointers.data[mask.data].astype(np.int64) - cache.data_ptr()
+        reads[-1] += int(((offsets >= 0) & (offsets < cache[0].nbytes)).sum()) // 16
+        return load(pointers, mask, *rest)
+
+    monkeypatch.setattr(builder, "create_masked_load", watched)
+    for layer in sliding, replace(sliding, window=None):  # as in Gemma 3, one plan serves both kinds
+        reads.append(0)
+        arguments = q, layer, cache, layout
+        assert error(backend("attention", *arguments), reference("attention", *arguments)) < TOLERANCE[torch.float16]
+    assert reads == [(390 - 256) + (300 - 256), 390 + 300]
+
+
 @pytest.mark.parametrize("backend", GPU_MODES, indirect=True)
 def test_a_large_group_of_large_heads(backend, dtype):
     """A card with little shared memory takes shorter chunks of keys for it."""

@@ -26,15 +26,18 @@ def warm_up(scheduler: Scheduler) -> dict[str, float]:
 
 def _run_everything(runner: Runner, slot: Ints) -> None:
     """A step of each captured size, one above them, and each small op."""
-    ops, sizes = runner.ops, {1}
+    ops, shapes = runner.ops, {(1, 1)}
     if runner.device.type == "cuda":
-        sizes = {ops.bucket(rows, rows)[0] for rows in range(1, ops.graph_rows + 2)} | {ops.step_rows // 2}
-    for rows in sorted(sizes, reverse=True):  # the largest first, so that the others fit in its memory
+        sizes = {ops.bucket(rows, rows)[0] for rows in range(1, ops.graph_rows + 1)}
+        shapes = {ops.bucket(rows, outputs) for rows in sizes for outputs in range(rows + 1)}
+        shapes |= {(ops.graph_rows + 1, 2), (ops.step_rows // 2, 2)}
+    for rows, outputs in sorted(shapes, reverse=True):  # the largest first, so that the others fit in its memory
         batch = Batch(rows, rows)
         for row in range(rows):  # the rows are equal, so it does not matter which of them writes the slot last
-            batch.add([0], slot, outputs=int(row < 2))
+            batch.add([0], slot, outputs=int(row < outputs))
         step = runner.run(batch)
-        step.pick([(0, Sampling(temperature=1.0), 0)], 1)
+        if outputs:
+            step.pick([(0, Sampling(temperature=1.0), 0)], 1)
         step.ended.wait()
     latents = torch.zeros(1, runner.decoder.spec.hidden, device=runner.device)
     ops.update(ops.perturb(latents, 1.0, 0, 0, 1)[0], latents[0, :1], 0, 0)

@@ -35,6 +35,11 @@ from latentfuse_kernels.matrix import Matrix
 from latentfuse_kernels.reference import Ops, Result
 
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 448, 512)
+OUTPUT_BUCKETS = (
+    0,
+    16,
+    128,
+)  # few, as each multiplies the graphs; up to 16 rows, the LM head only waits for its weights
 CUBLAS_ROWS = 128  # above this cuBLAS is faster, but its rounding depends on the count of rows
 _CAPTURING = threading.Lock()  # the garbage collector's switch, and torch's pool of streams, are the process's
 
@@ -76,7 +81,7 @@ class GpuOps(Ops):
 
     def bucket(self, rows: int, outputs: int) -> tuple[int, int]:
         size = BUCKETS[bisect_left(BUCKETS, rows)] if rows <= BUCKETS[-1] else rows
-        return size, size
+        return size, min(size, next((count for count in OUTPUT_BUCKETS if count >= outputs), size))
 
     def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
         with _CAPTURING:
@@ -118,7 +123,9 @@ class GpuOps(Ops):
     def plan(self, positions: Ints, starts: Ints, shared: Ints, layer: Attention, captured: bool) -> Plan:
         group, half = layer.heads // layer.kv_heads, layer.dtype.itemsize == 2
         tiles = tiling.Tiling.of(layer, self.target)
-        return tiling.plan(positions, starts, shared, tiles.queries // group, tiles.keys, half and not captured)
+        return tiling.plan(
+            positions, starts, shared, tiles.queries // group, tiles.keys, half and not captured, layer.window
+        )
 
     def norm(self, residual: Tensor, norm: Norm) -> Tensor:
         return add_norm(None, None, residual, norm, self.target)

@@ -25,14 +25,14 @@ def _load_item(
     BLOCK_Q: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    words = plan_ptr + 1 + T + 4 * item
+    words = plan_ptr + 2 + T + 4 * item
     span, chunk = tl.load(words, exists, 0), tl.load(words + 1, exists, 0)
     start, end = tl.load(words + 2, exists, 0), tl.load(words + 3, exists, 0)
     keys = chunk * CHUNK + tl.arange(0, CHUNK)
     rows = (span & 0xFFFF) + tl.arange(0, BLOCK_Q) // GROUP
     live = rows < span >> 16
     slots = tl.load(table_ptr + start + keys, keys < end, -1)
-    return chunk, slots, rows, tl.load(positions_ptr + rows, live, -1), tl.load(plan_ptr + 1 + rows, live, 0) + chunk
+    return chunk, slots, rows, tl.load(positions_ptr + rows, live, -1), tl.load(plan_ptr + 2 + rows, live, 0) + chunk
 
 
 @triton.jit
@@ -68,7 +68,7 @@ def _attend_chunks(
 ) -> None:
     """Programs take items in turn, as the grid is fixed in a graph and the count of items is not."""
     start_next(PDL)
-    kv_head, item, items = tl.program_id(0), tl.program_id(1), tl.load(plan_ptr)
+    kv_head, item, items = tl.program_id(0), tl.program_id(1), tl.load(plan_ptr + (0 if WINDOW is None else 1))
     k_ptr = cache_ptr + kv_head.to(tl.int64) * pool * D
     v_ptr = k_ptr + pool.to(tl.int64) * (KV_HEADS * D)
     heads, d = kv_head * GROUP + tl.arange(0, BLOCK_Q) % GROUP, tl.arange(0, BLOCK_D)[None, :]
@@ -111,7 +111,7 @@ def _merge_chunks(
     start_next(PDL)
     AT_ONCE: tl.constexpr = 8
     row, head, d = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK_D)[None, :]
-    position, first = tl.load(positions_ptr + row), tl.load(plan_ptr + 1 + row)
+    position, first = tl.load(positions_ptr + row), tl.load(plan_ptr + 2 + row)
     begin = 0 if WINDOW is None else tl.maximum(position - WINDOW + 1, 0) // CHUNK
     end = tl.where(first < 0, 0, position // CHUNK + 1)
     wait(PDL)

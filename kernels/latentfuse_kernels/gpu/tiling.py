@@ -3,6 +3,7 @@
 Keys are cut into chunks at fixed positions. An item is one chunk for a few neighbouring rows that have the same
 slots there: a sequence's own rows, or candidates, draft branches and rollouts on one prefix, which so read it once.
 A row's chunks are then merged in order, so its result never depends on how rows were grouped.
+The items that a sliding window reaches come first, and a layer with that window stops after them.
 """
 
 from dataclasses import dataclass
@@ -39,7 +40,9 @@ class Tiling:
         return cls(queries, keys, width)
 
 
-def plan(positions: Ints, starts: Ints, shared: Ints, rows_an_item: int, chunk: int, runs_apart: bool) -> Plan:
+def plan(
+    positions: Ints, starts: Ints, shared: Ints, rows_an_item: int, chunk: int, runs_apart: bool, window: int | None
+) -> Plan:
     """In plain Python: a GPU waits for this in a step with drafts, and numpy is slower on so few rows."""
     rows = list(zip((positions + 1).tolist(), starts.tolist(), shared.tolist(), strict=True))
     long_runs = []
@@ -52,20 +55,25 @@ def plan(positions: Ints, starts: Ints, shared: Ints, rows_an_item: int, chunk: 
     words: list[int] = []
     slabs, first, total = [], 0, 0
     while first < len(rows):
-        firsts, items, partials = _slab(rows[first:], rows_an_item, chunk)
+        firsts, near, far, partials = _slab(rows[first:], rows_an_item, chunk, window)
         slabs.append((first, first + len(firsts), len(words)))
-        words += [len(items) // 4, *firsts, *items]
+        words += [(len(near) + len(far)) // 4, len(near) // 4, *firsts, *near, *far]
         first, total = first + len(firsts), total + partials
     return Plan(np.array(words, np.int32), total, tuple(slabs), tuple(long_runs))
 
 
-def _slab(rows: list[tuple[int, int, int]], rows_an_item: int, size: int) -> tuple[list[int], list[int], int]:
+def _slab(
+    rows: list[tuple[int, int, int]], rows_an_item: int, size: int, window: int | None
+) -> tuple[list[int], list[int], list[int], int]:
     """Takes as many of the rows (keys, table start, shared keys) as fit the scratch memory.
 
-    Returns each one's first partial, or -1; four words an item (rows, chunk, table start, keys' end); and the partials.
+    Returns each one's first partial, or -1; the items inside the window, and those before it; and the partials.
+    An item is four words: its rows, its chunk, the table's start and the keys' end.
     """
     firsts: list[int] = []
-    items: list[int] = []
+    near: list[int] = []
+    far: list[int] = []
+    begins = [(keys - window) // size for keys, _, _ in rows] if window else []  # each row's first chunk in the window
     opened: list[int] = []  # by chunk: the first row of the item that the previous row is in
     partials = last_keys = last_start = 0
     for row, (keys, start, shared) in enumerate([*rows, _NO_KEYS]):
@@ -75,10 +83,11 @@ def _slab(rows: list[tuple[int, int, int]], rows_an_item: int, size: int) -> tup
         if ends or row % rows_an_item == 0:
             joined = 0
         for index in range(joined, len(opened)):  # an item's last row has the slots of all its rows
+            items = far if window and index < min(begins[opened[index] : row]) else near
             items += (opened[index] | row << 16, index, last_start, last_keys)
         if ends:
             break
         opened[joined:] = [row] * (chunks - joined)
         firsts.append(partials if chunks else -1)
         partials, last_keys, last_start = partials + chunks, keys, start
-    return firsts, items, partials
+    return firsts, near, far, partials

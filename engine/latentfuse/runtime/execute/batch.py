@@ -32,6 +32,7 @@ class Batch:
         self.starts: list[int] = []
         self.shared: list[int] = []
         self.reach: list[int] = []  # empty, or for each row the last position that it sees, if that is past its own
+        self.lag = 0  # how far before that, or before its entry in `positions`, a row may really stand
         self.tables: list[Ints] = []
         self.slots: Ints = np.zeros(0, np.int32)  # the slot that each row writes, once it is packed
         self.vectors: list[Tensor] = []

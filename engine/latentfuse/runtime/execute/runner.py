@@ -3,7 +3,7 @@
 import gc
 import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -52,6 +52,7 @@ class Runner:
         spec = decoder.spec
         self.decoder, self.ops, self.device = decoder, ops, decoder.weights.embedding.device
         self.short_length = spec.short_length
+        self._longest_window = max((it.attention for it in decoder.weights.layers), key=lambda it: it.window or 0)
         self._kv_tokens = kv_tokens
         self._allocate_pool(kv_tokens)
         # For the points in `keep_states`: the stream of the position in each slot, which lasts as long as its KV.
@@ -133,7 +134,7 @@ class Runner:
         shape = Shape(*sizes, points)
         table, fields = batch.pack(shape.rows)
         reach = np.append(np.array(batch.reach, np.int32), fields[1, len(batch.reach) :])
-        plan = self.ops.plan(reach, fields[3], fields[4], self.decoder.weights.layers[0].attention, captured)
+        plan = self.ops.plan(reach, fields[3], fields[4], self._planned(batch.lag), captured)
         captured = captured and plan.partials <= self.ops.graph_partials
 
         def ints(array: np.ndarray, buffer: Tensor) -> Tensor:
@@ -153,6 +154,11 @@ class Runner:
             plan,
         )
         return static if captured else staged, shape
+
+    def _planned(self, lag: int) -> Attention:
+        """The layer that attention is planned for. Rows that may stand `lag` positions earlier need a longer window."""
+        layer = self._longest_window
+        return replace(layer, window=layer.window + lag) if layer.window and lag else layer
 
     def _codes(self, batch: Batch, shape: Shape, positions: Ints) -> Ints:
         codes = batch.taps.pack(shape.points, shape.rows).ravel()

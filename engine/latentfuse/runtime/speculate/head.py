@@ -81,6 +81,7 @@ class Head(DraftModel):
     def blocks(self, sequences: Sequence[tuple[Ints, int]]) -> Batch:
         """A block for each sequence, which is given as its slots and its last token."""
         batch, size = Batch(SCRATCH_SLOTS, SCRATCH_SLOTS), self.head.block_size
+        batch.lag = size
         for table, last in sequences:
             scratch = self.runner.kv.shape[3] - SCRATCH_SLOTS + len(batch)
             table = np.append(table, np.arange(scratch, scratch + size, dtype=np.int32))

@@ -120,10 +120,15 @@ def _metered(device: str) -> Iterator[list[tuple[int, Callable[[], list[tuple[fl
     def head(_ops, _x, rows, weight):
         return [(0, lambda: [(weight.nbytes, 2 * len(rows) * len(weight) * weight.inputs)])]
 
+    def back(ops, x, weight):
+        return head(ops, x, x, weight)
+
+    ops = type(ops_for(torch.empty(0, device=device).device))
     with (
         watch(Runner, "run", step),
         watch(GradientRunner, "run", forward_and_back),
-        watch(type(ops_for(torch.empty(0, device=device).device)), "logits", head),
+        watch(ops, "logits", head),
+        watch(ops, "back_project", back),
     ):
         yield passes
 

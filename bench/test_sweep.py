@@ -92,6 +92,24 @@ def test_setting(figures, bench, method, setting, value):
     figures(partial(bench.solve, bench.engine(), method, prompt=20, answer=answer, **steps, **{setting: value}))
 
 
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        ("latentmas", {}),
+        ("latentmas", {"steps": 40, "realign": True}),
+        ("slot", {}),
+        ("soft-thinking", {"steps": None}),
+        ("swireasoning", {}),
+        ("swireasoning", {"window": 1}),  # it never rests
+    ],
+    ids=str,
+)
+def test_32_questions(figures, bench, method, settings):
+    engine = bench.engine()
+    bench.solve(engine, method, answer=2, **settings)  # LatentMAS's map is computed once for a model
+    figures(partial(bench.solve, engine, method, answer=64, count=32, **settings))
+
+
 @pytest.mark.parametrize("rows", [1, 2, 4, 6, 9, 16, 32, 64, 512])
 def test_step(figures, bench, rows):
     engine = bench.engine()

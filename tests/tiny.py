@@ -150,3 +150,10 @@ def draft_freely(engine):
     if hasattr(speculator.drafter, "costs"):
         speculator.drafter.costs = _FlatCosts(1.0)
     return engine
+
+
+def thinking_tokenizer():
+    """With tokens for <think> and </think>, 260 and 261, and a template that opens a thought when asked to."""
+    made = tokenizer(TEMPLATE + "{% if add_generation_prompt and enable_thinking %}<think>{% endif %}")
+    made.add_tokens(["<think>", "</think>"])
+    return made

@@ -122,6 +122,7 @@ class Output:
     readings: tuple[Any, ...] = ()  # [positions, hidden] for each tap that reads, at the rows that were computed
     logprobs: list[float] | None = None  # if asked for: each token's, under the model's own distribution
     flops: int = 0  # of generating it, without those of its prompt
+    soft_steps: tuple[int, ...] = ()  # the places in `token_ids` where feedback fed a vector, and not the token
 
 
 @dataclass(frozen=True)

@@ -11,21 +11,26 @@ from typing import Any
 from latentfuse.methods.controls import Placeholders, RandomLatents
 from latentfuse.methods.cot import CoT
 from latentfuse.methods.latentevolve import LatentEvolve, PaperLatentEvolve
+from latentfuse.methods.latentmas import LatentMAS
 from latentfuse.methods.latentseek import LatentSeek
 from latentfuse.methods.ltpo import LTPO, LTPOGroup
 from latentfuse.methods.ltpo_gradient import LTPOGradient
 from latentfuse.methods.self_consistency import SelfConsistency
 from latentfuse.methods.self_refine import SelfRefine
 from latentfuse.methods.settings import suggestion
+from latentfuse.methods.slot import SLOT
 from latentfuse.methods.soft_thinking import SoftThinking
+from latentfuse.methods.swireasoning import SwiReasoning
 
 __all__ = [
     "LTPO",
     "METHODS",
+    "SLOT",
     "CoT",
     "LTPOGradient",
     "LTPOGroup",
     "LatentEvolve",
+    "LatentMAS",
     "LatentSeek",
     "PaperLatentEvolve",
     "Placeholders",
@@ -33,6 +38,7 @@ __all__ = [
     "SelfConsistency",
     "SelfRefine",
     "SoftThinking",
+    "SwiReasoning",
     "method_class",
 ]
 
@@ -47,6 +53,9 @@ METHODS: dict[str, type] = {
     "ltpo-group": LTPOGroup,
     "ltpo-gradient": LTPOGradient,
     "soft-thinking": SoftThinking,
+    "swireasoning": SwiReasoning,
+    "latentmas": LatentMAS,
+    "slot": SLOT,
     "placeholders": Placeholders,
     "random-latents": RandomLatents,
 }

@@ -21,10 +21,15 @@ def setting(
     below: float | None = None,
     choices: tuple[str, ...] = (),
     metavar: str | None = None,
+    added: bool = False,
 ) -> Any:
-    """`metavar` stands for the value in the command line's help."""
+    """`metavar` stands for the value in the command line's help.
+
+    A run's record leaves out an `added` setting while it has its default, so runs from before it existed resume.
+    """
     bounds = {words: it for words, it in zip(_HOLDS, (least, above, most, below), strict=True) if it is not None}
-    return field(default=default, metadata={"help": help, "bounds": bounds, "choices": choices, "metavar": metavar})
+    metadata = {"help": help, "bounds": bounds, "choices": choices, "metavar": metavar, "added": added}
+    return field(default=default, metadata=metadata)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -24,7 +24,8 @@ def ended_at(output: Output, end: int, chat: Chat, stop: list[int]) -> Output:
     if context is not None:
         context = Context(context.allocator, stop, context, len(context) - len(ids) + kept)
     logprobs = output.logprobs and output.logprobs[:kept] + [0.0] * len(stop)  # that token was not drawn
-    output = replace(output, hidden_states=states, context=context, logprobs=logprobs)
+    soft = tuple(step for step in output.soft_steps if step < kept)
+    output = replace(output, hidden_states=states, context=context, logprobs=logprobs, soft_steps=soft)
     return replace(output, token_ids=ids[:kept] + stop, text=chat.decode(ids[:kept]), finish_reason="stop")
 
 

@@ -27,7 +27,8 @@ from latentfuse.runtime.kv.budget import require_memory
 from latentfuse.runtime.kv.context import Context
 from latentfuse.runtime.kv.edits import Edit, Reading, Site
 from latentfuse.runtime.lens import head_logits, latents_in, token_logprobs
-from latentfuse.runtime.schedule.decoding import Decoding, Feedback
+from latentfuse.runtime.rules import Rule
+from latentfuse.runtime.schedule.decoding import Decoding
 from latentfuse.runtime.schedule.generate import Generate
 from latentfuse.runtime.schedule.gradient import DifferentiableScore, Gradient, Objective
 from latentfuse.runtime.schedule.prefill import Prefill, Request
@@ -198,7 +199,7 @@ class Model:
         stop_ids: Iterable[int] | int | None = None,
         hidden_states: int = 0,
         keep_context: bool = False,
-        feedback: Feedback | None = None,
+        feedback: Rule | None = None,
         process: Process | None = None,
         final: bool = False,
         taps: Taps = (),
@@ -216,7 +217,7 @@ class Model:
         require_switches(logprobs=logprobs)
         cap, asked = require_int("max_new_tokens", max_new_tokens, 0), self._question
         hidden_states = cap if hidden_states is True else require_int("hidden_states", hidden_states, 0)
-        if not isinstance(feedback, Feedback | None):
+        if not isinstance(feedback, Rule | None):
             raise TypeError(f"feedback must be a Feedback(kind, steps), not {feedback!r}")
         if key is None:
             sampled = asked.temperature if temperature is None else temperature

@@ -85,6 +85,12 @@ class Chat:
         return self._openings.get(thinking, "")
 
     @cached_property
+    def thought_tokens(self) -> tuple[int, int] | tuple[None, None]:
+        """The tokens that open and close a thought, such as <think> and </think>, if the model has such a pair."""
+        pairs = ((self.encode(opening), self.encode(closing)) for opening, closing in THOUGHT_MARKERS.items())
+        return next(((a[0], b[0]) for a, b in pairs if len(a) == len(b) == 1 and a != b), (None, None))
+
+    @cached_property
     def between_turns(self) -> list[int]:
         """The marker tokens with which the template ends the model's turn and starts the user's, in that order."""
         if self.tokenizer is None:

@@ -185,6 +185,10 @@ class GpuOps(Ops):
             return self.logits(x.to(weight.data.dtype).contiguous(), rows, weight)
 
     def back_project(self, x: Tensor, weight: Matrix) -> Tensor:
+        if self.batch_invariant:
+            from latentfuse_kernels.gpu.backward import product  # whose package imports this one
+
+            return product.back_project(x.float().contiguous(), weight, self.target)
         if weight.data.dtype != torch.bfloat16 or not x.is_cuda:  # in float16, a small `x` would vanish
             return super().back_project(x, weight)
         return torch.mm(x.bfloat16(), weight.data, torch.float32) * weight.scale

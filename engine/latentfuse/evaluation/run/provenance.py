@@ -48,7 +48,11 @@ def questions_digest(problems: Sequence[Problem]) -> str:
 
 
 def method_settings(method: object) -> dict[str, Any]:
-    return json.loads(json.dumps(method, default=_plain)) if dataclasses.is_dataclass(method) else {}
+    if not dataclasses.is_dataclass(method):
+        return {}
+    added = {it.name: it.default for it in dataclasses.fields(method) if it.metadata.get("added")}
+    settings = json.loads(json.dumps(method, default=_plain))
+    return {name: value for name, value in settings.items() if name not in added or value != added[name]}
 
 
 def versions() -> dict[str, str]:

@@ -14,6 +14,7 @@ from latentfuse.runtime.execute.step import to_device
 from latentfuse_kernels.arguments import Draws
 
 DRAWN_ROWS = 512  # copies of a row of logits that are held at a time
+BLOCK_ROWS, KEPT_BLOCKS = 64, 16  # of a loss's logits: those worked on at a time, and those not computed again
 
 
 @contextmanager
@@ -36,7 +37,7 @@ class LatentHead:
     def __init__(self, checkpoint: Checkpoint, account: Account | None = None) -> None:
         """Its products count towards a question's `account`."""
         self._account = account or Account(checkpoint.decoder.weights)
-        self.weight, self._ops, self._device = checkpoint.decoder.weights.head, checkpoint.ops, checkpoint.device
+        self.weight, self.ops, self._device = checkpoint.decoder.weights.head, checkpoint.ops, checkpoint.device
 
     @cached_property
     def gain(self) -> float:
@@ -46,11 +47,16 @@ class LatentHead:
 
     def logits(self, latents: Tensor) -> Tensor:
         self._account.head(len(latents))
-        return self._ops.project(latents, self.weight)
+        return self.ops.project(latents, self.weight)
+
+    def back_project(self, at_logits: Tensor) -> Tensor:
+        """A gradient at the logits, carried back to the latents."""
+        self._account.head(len(at_logits))
+        return self.ops.back_project(at_logits, self.weight)
 
     def likeliest(self, logits: Tensor) -> Tensor:
         """[1, n] tokens."""
-        return self._ops.top_k(logits, 1)[1].view(1, -1)
+        return self.ops.top_k(logits, 1)[1].view(1, -1)
 
     def sample(self, logits: Tensor, keys: Sequence[int]) -> Tensor:
         """[len(keys), n] tokens, each of which depends on its key and its position alone."""
@@ -68,7 +74,7 @@ class LatentHead:
             top_k=torch.zeros_like(counters),
             top_p=ones,
         )
-        return self._ops.sample(logits.repeat(samples, 1), draws).view(samples, positions)
+        return self.ops.sample(logits.repeat(samples, 1), draws).view(samples, positions)
 
     def gradient(self, tokens: Tensor, weights: Sequence[float], logits: Tensor | None) -> Tensor:
         """The gradient of `mean_m(weights_m * log p(tokens_m))`, which is `mean_m(weights_m * (onehot_m - p)) @ W`.
@@ -79,9 +85,43 @@ class LatentHead:
         with reproducible(self._device):
             if logits is None:
                 return (shares[:, None, None] * self.weight.rows(tokens)).sum(0)
-            self._account.head(len(logits))
             mix = logits.softmax(-1).mul_(-shares.sum())
             for share, row in zip(shares, tokens.long(), strict=True):  # one by one, in a fixed order on a GPU too
                 mix.scatter_add_(1, row[:, None], share.expand(len(row), 1))
             # Denormal probabilities would slow a CPU's product down a hundredfold.
-            return self._ops.back_project(mix.masked_fill_(mix.abs() < 1e-30, 0.0), self.weight)
+            return self.back_project(mix.masked_fill_(mix.abs() < 1e-30, 0.0))
+
+
+class NextTokenLoss:
+    """The mean cross-entropy of `targets` after [n, hidden] final states, as a function of one shift of them all."""
+
+    def __init__(self, head: LatentHead, states: Tensor, targets: Sequence[int]) -> None:
+        self._head, self._count = head, len(states)
+        self._blocks = states.split(BLOCK_ROWS)
+        self._targets = to_device(np.array(targets, np.int64), states.device)
+        self._kept: dict[int, Tensor] = {}  # the first blocks' logits with no shift
+
+    def with_shift(self, shift: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss, and its gradient `mean(p - onehot) @ W`.
+
+        The head is linear, so the shift adds one row to all the logits, and the gradient needs one row's product.
+        """
+        head, offset = self._head, self._head.logits(shift[None])
+        loss, total = shift.new_zeros(()), torch.zeros_like(offset)
+        for number, targets in enumerate(self._targets.split(BLOCK_ROWS)):
+            logits = self._logits(number) + offset
+            shares = head.ops.softmax(logits)[0]
+            with reproducible(shift.device):
+                # Read off the likeliest token, since a target's own share may be too small for fp32.
+                best, place = logits.max(1, keepdim=True)
+                loss += (best - shares.gather(1, place).log() - logits.gather(1, targets[:, None])).sum()
+                total += shares.sum(0).index_add_(0, targets, loss.new_full(targets.shape, -1))
+        return loss / self._count, head.back_project(total / self._count)[0]
+
+    def _logits(self, number: int) -> Tensor:
+        if number in self._kept:
+            return self._kept[number]
+        logits = self._head.logits(self._blocks[number])
+        if number < KEPT_BLOCKS:
+            self._kept[number] = logits
+        return logits

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from latentfuse.methods.latentmas import LatentMAS
 from latentfuse.methods.thoughts import ThoughtSettings, thought_turns
 from latentfuse.question import Question
 
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
 
 def first_prompt(method: object, question: Question, chat: Chat) -> str:
     """Its text, with a mark where its latent tokens stand."""
+    if isinstance(method, LatentMAS):
+        text = chat.template(method.turns(question, chat), question.thinking)
+        return text.replace(chat.CUT, f"[{method.steps} latent steps]")
     if not isinstance(method, ThoughtSettings):
         return chat.render(question)
     text = chat.template(thought_turns(question, chat), question.thinking)

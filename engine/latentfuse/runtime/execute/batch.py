@@ -1,6 +1,6 @@
 """The rows of one step, packed on the host."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from latentfuse.runtime.execute.taps import StepTaps
 from latentfuse.runtime.kv.context import Inputs
 from latentfuse.runtime.kv.edits import Edit
+from latentfuse.runtime.rules import Rule
 from latentfuse_kernels.arguments import Ints
 
 
@@ -20,6 +21,19 @@ class Sampling:
     top_k: int = 0
     key: int = 0
     min_p: float = 0.0
+
+
+@dataclass(slots=True)
+class RuleCall:
+    """A generation that asks its feedback rule for the input after one of the step's rows."""
+
+    rule: Rule
+    row: int
+    output: int
+    step: int
+    state: Tensor | None
+    feed: Callable[[Tensor, Tensor, Callable[[], list[float]]], None]  # gets the input, the state and the verdict
+    fail: Callable[[Exception], None]
 
 
 class Batch:
@@ -41,6 +55,7 @@ class Batch:
         self.outputs: list[int] = []  # the rows that get logits
         self.fed: list[tuple[int, int]] = []  # a row, and the output of the previous step whose token it takes
         self.draws: list[tuple[int, Sampling, int]] = []  # an output that is sampled, how, and its counter
+        self.rule_calls: list[RuleCall] = []
         self.picks = False  # whether any output's token is read back
         self.drafted = False
         self._table_size = self._vector_count = 0

@@ -2,20 +2,22 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from torch import Tensor
 
 from latentfuse.model.checkpoint import Checkpoint
 from latentfuse.question import FinishReason, Output
-from latentfuse.runtime.execute.batch import Batch
+from latentfuse.runtime.execute.batch import Batch, RuleCall
 from latentfuse.runtime.execute.step import Step
 from latentfuse.runtime.kv.context import Context
 from latentfuse.runtime.kv.edits import Edit, Reading
 from latentfuse.runtime.kv.sequence import GrowingSequence, runs
 from latentfuse.runtime.schedule.decoding import Decoding
+from latentfuse.runtime.schedule.feeder import Answer, Feeder
 from latentfuse.runtime.schedule.request import Request
 from latentfuse.runtime.speculate.drafter import Topic, Verified
 from latentfuse.runtime.speculate.tree import NO_DRAFT, ROOT, Tree
@@ -34,8 +36,8 @@ class _Pending:
     root_output: int
     tree: Tree
     slots: Sequence[int]  # of the tree's rows
-    feeds_vector: bool
     step: Step | None = None
+    answer: Answer | None = None  # of the feedback rule, if it was asked
 
 
 class Generate(Request[Output]):
@@ -64,6 +66,7 @@ class Generate(Request[Output]):
         self._edits = (*(edit for edit in last_edits if not any(map(edit.repeats, again))), *edits)
         self._rows = GrowingSequence(self.allocator, len(self.context), last if isinstance(last, Tensor) else last[0])
         self._pending: deque[_Pending] = deque()
+        self._feeder = Feeder(decoding.feedback, checkpoint.decoder.spec.vocabulary)
         self._steps = 0
         self._longest: float = math.inf  # the length that it can reach in its present rotation
 
@@ -71,9 +74,10 @@ class Generate(Request[Output]):
     def draft_room(self) -> int:
         """How deep a draft for the next step can be. Valid once all steps are read."""
         rows = self._rows
-        if rows.computed != len(rows.inputs) - 1 or self._unfilled or self._feeds_vector() or not self.token_ids:
+        if rows.computed != len(rows.inputs) - 1 or self._unfilled or not self.token_ids:
             return 0
-        return int(max(min(self.decoding.max_new_tokens - len(self.token_ids), self._longest - rows.end) - 1, 0))
+        left, plain = self.decoding.max_new_tokens - len(self.token_ids), self._feeder.plain_steps(len(self.token_ids))
+        return int(max(min(left, plain, self._longest - rows.end) - 1, 0))
 
     @property
     def slots(self) -> Ints:
@@ -102,6 +106,7 @@ class Generate(Request[Output]):
 
     def abandon_steps(self) -> None:
         self._pending.clear()
+        self._feeder.abandon_steps()
         del self._rows.inputs[1 + self.decoding.silent_steps + len(self.token_ids) :]
 
     def rows_wanted(self) -> int:
@@ -110,9 +115,6 @@ class Generate(Request[Output]):
     def growth(self) -> int:
         lost = max(len(self._rows.inputs) - 1 - self._rows.computed, 0)  # rows to compute again after a preemption
         return lost + min(self.decoding.max_new_tokens - len(self.token_ids), GROWTH)
-
-    def _feeds_vector(self) -> bool:
-        return self.decoding.feedback is not None and len(self._rows.inputs) <= self.decoding.feedback.steps
 
     def _schedule_own(self, batch: Batch) -> bool:
         rows, decoding = self._rows, self.decoding
@@ -141,16 +143,31 @@ class Generate(Request[Output]):
         """The row just added is the tree's root. Each branch below it attends to its own ancestors."""
         slots = self._rows.take(len(tree)) if tree.tokens and len(tree) < batch.output_room else None
         tree = tree if slots else NO_DRAFT
-        pending = _Pending(len(batch) - 1, len(batch.outputs), tree, slots or (), self._feeds_vector())
+        pending = _Pending(len(batch) - 1, len(batch.outputs), tree, slots or ())
         batch.outputs.append(pending.root_row)
         if slots:
             self._schedule_draft(batch, tree, slots)
+        drawn = len(self.token_ids) + len(self._pending)
         if self.decoding.sampling.temperature > 0:
-            drawn = len(self.token_ids) + len(self._pending)
             for output, depth in enumerate([0, *tree.depths], pending.root_output):
                 batch.draws.append((output, self.decoding.sampling, drawn + depth))
         batch.picks = True
-        self._pending.append(pending)
+        rule, silent = self.decoding.feedback, len(self._rows.inputs) <= self.decoding.silent_steps
+        if rule and (silent or not self._feeder.plain_steps(drawn)):
+            place = pending.root_row, pending.root_output, len(self._rows.inputs) - 1
+            feed = partial(self._feed, None if silent else pending)
+            batch.rule_calls.append(RuleCall(rule, *place, self._feeder.state, feed, self.finish))
+        if not silent:
+            self._pending.append(pending)
+
+    def _feed(
+        self, pending: _Pending | None, vector: Tensor, state: Tensor, verdict: Callable[[], list[float]]
+    ) -> None:
+        self._rows.inputs.append(vector)
+        if pending:
+            pending.answer, self._feeder.state = Answer(state, verdict), state
+        else:
+            self._feeder.keep(state)
 
     def _schedule_draft(self, batch: Batch, tree: Tree, slots: list[int]) -> None:
         trunk = self._rows.slots
@@ -167,15 +184,9 @@ class Generate(Request[Output]):
         super().launched(step)
         if step is None or not self._pending or self._pending[-1].step is not None:
             return
-        pending, decoding, inputs = self._pending[-1], self.decoding, self._rows.inputs
-        pending.step = step
-        if silent := len(inputs) <= decoding.silent_steps:
-            self._pending.pop()
-        elif decoding.process:
-            self._process(pending, step)
-        if decoding.feedback and (silent or pending.feeds_vector):
-            hidden, logits = step.hidden[pending.root_row], step.logits[pending.root_output]
-            inputs.append(decoding.feedback.next_input(hidden, logits, self._checkpoint))
+        self._pending[-1].step = step
+        if self.decoding.process:
+            self._process(self._pending[-1], step)
 
     def _process(self, pending: _Pending, step: Step) -> None:
         """Call the hook once for each token of the answer, in order, and so never for a draft that is rejected."""
@@ -199,10 +210,8 @@ class Generate(Request[Output]):
         unused = dict(enumerate(pending.slots))
         try:
             while (token := picked[pending.root_output + 1 + node]) >= 0:
-                self.token_ids.append(token)
-                if not pending.feeds_vector:
-                    rows.inputs.append(token)
-                reason = self.decoding.finish_reason(self.token_ids)
+                self._emit(token, pending.answer)
+                reason = self.decoding.finish_reason(self.token_ids, self._feeder.cap)
                 if reason or not unused or (child := tree.child(node, token)) is None:
                     break
                 node = child
@@ -223,9 +232,20 @@ class Generate(Request[Output]):
             self.decoding.on_tokens(self.token_ids)
         return Verified(before, tree, step.picks, pending.root_output)
 
+    def _emit(self, token: int, answer: Answer | None) -> None:
+        inputs, place = self._rows.inputs, 1 + self.decoding.silent_steps + len(self.token_ids)
+        if answer is None:
+            self._feeder.note(token)
+            inputs.insert(place, token)  # a later step may have fed its vector already
+        else:
+            token, soft = self._feeder.read(len(self.token_ids), answer)
+            inputs[place] = inputs[place] if soft else token
+        self.token_ids.append(token)
+
     def _output(self, reason: FinishReason) -> Output:
         text = self._checkpoint.chat.decode(self.token_ids[:-1] if reason == "stop" else self.token_ids)
         count = 1 + self.decoding.silent_steps + len(self.token_ids)  # its own rows; the last was never computed
         readings = tuple(reading.values(self._rows.start + count - 1) for reading in self.readings)
         context = self._rows.hand_over(self.context, count, self._edits) if self.decoding.keep_context else None
-        return Output(self.token_ids, text, reason, self._steps, None, context, readings)
+        soft = tuple(step for step in self._feeder.soft_steps if step < len(self.token_ids) - 1)
+        return Output(self.token_ids, text, reason, self._steps, None, context, readings, soft_steps=soft)

@@ -4,6 +4,7 @@ from collections import deque
 from typing import Any
 
 from latentfuse.runtime.execute.batch import Batch
+from latentfuse.runtime.execute.feedback import FeedbackRunner
 from latentfuse.runtime.execute.modes import NO_GRAD
 from latentfuse.runtime.execute.pressure import RowLimit, is_out_of_memory
 from latentfuse.runtime.execute.runner import Runner
@@ -25,6 +26,7 @@ class Scheduler:
         self, runner: Runner, allocator: SlotAllocator, speculator: Speculator | None, timeline: Timeline
     ) -> None:
         self.runner, self.allocator, self.speculator, self.timeline = runner, allocator, speculator, timeline
+        self._feedback = FeedbackRunner(runner.decoder, runner.ops)
         self.max_rows = runner.ops.step_rows
         # A GPU's tokens are read one step late, while the next step runs on the tokens that it fed itself.
         self.read_late = runner.device.type == "cuda"
@@ -121,6 +123,7 @@ class Scheduler:
             self._guard(request, request.launched, step)
         if step and batch.picks:
             step.pick(batch.draws, alternatives)
+            self._feedback.run(batch.rule_calls, step)
         return step
 
     def _admit(self) -> None:

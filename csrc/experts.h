@@ -14,8 +14,10 @@ INLINE void choose_experts(const Route& op, Int row) {
             if (!chances[i] && (best < 0 || logits[i] > logits[best])) best = i;
         chances[experts[place] = best] = 1;
     }
+    const float top = op.abstains ? std::max(logits[experts[0]], 0.f) : logits[experts[0]];
     for (Int i = 0; i < count; ++i)
-        if (chances[i] || !op.normalise) mass += chances[i] = std::exp(logits[i] - logits[experts[0]]);
+        if (chances[i] || !op.normalise) mass += chances[i] = std::exp(logits[i] - top);
+    if (op.abstains) mass += std::exp(-top);
     for (Int i = 0; i < count; ++i) chances[i] /= mass;
     for (Int place = 0; place < chosen; ++place) shares[place] = chances[experts[place]];
     if (op.positions && op.positions[row] < 0) std::fill_n(experts, chosen, -1);

@@ -8,12 +8,14 @@
 #include "experts.h"
 #include "sampling.h"
 #include "backward.h"
+#include "delta.h"
+#include "back_delta.h"
 
 void run(const Op& op, Worker& worker) {
     switch (op.kind) {
         case Kind::embed: return with_type(op.embed.table, [&](auto* table) { embed(op.embed, table, worker); });
         case Kind::norm: return normalise(op.norm, worker);
-        case Kind::qkv: return with_type(op.qkv.cache.kv, [&](auto* kv) { qkv(op.qkv, kv, worker); });
+        case Kind::rotate: return with_type(op.rotate.cache.kv, [&](auto* kv) { rotate_rows(op.rotate, kv, worker); });
         case Kind::attention:
             return with_type(op.attention.cache.kv, [&](auto* kv) { attention(op.attention, kv, worker); });
         case Kind::gated: return gated(op.gated.product, op.gated.gelu, Rows(op.gated.product), worker);
@@ -31,7 +33,10 @@ void run(const Op& op, Worker& worker) {
         case Kind::sample: return sample(op.sample, worker);
         case Kind::noise: return noise(op.noise, worker);
         case Kind::backward: return backward(op.backward, worker);
+        case Kind::delta: return (op.delta.gradient ? back_delta : delta)(op.delta, worker);
+        case Kind::gates: return gates(op.gates, worker);
         case Kind::bounds:
+        case Kind::walks:
         case Kind::spans: return;
     }
 }

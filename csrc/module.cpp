@@ -41,8 +41,27 @@ std::string outside(const int32_t* values, Int first, Int last, Int low, Int hig
     return "";
 }
 
+std::string fault(const Walks& walks) {
+    const int32_t* words = walks.words;
+    std::string text = walks.size < 2 ? " has fewer than two words" : outside(words, 0, 1, 0, walks.size - 1);
+    auto sound = [&](Int first, Int count, Int low, Int high) {
+        return text.empty() && (text = outside(words, first, first + count, low, high)).empty();
+    };
+    if (!text.empty() || !sound(1, words[0] + 1, 0, walks.size + 1)) return text;
+    for (Int group = 0; group < words[0]; ++group) {
+        const Int end = words[2 + group];
+        for (Int at = words[1 + group]; at < end || at == words[1 + group]; at += 3 + words[at + 2]) {
+            if (at + 3 > end) return "[" + std::to_string(at) + "] starts a walk that its group has no room for";
+            if (!sound(at, 2, -1, walks.snapshots) || !sound(at + 2, 1, 1, end - at - 2)) return text;
+            if (!sound(at + 3, words[at + 2], 0, walks.rows)) return text;
+        }
+    }
+    return text;
+}
+
 // What is wrong, to follow the tensor's name; empty if nothing is.
 std::string fault(const Op& check) {
+    if (check.kind == Kind::walks) return fault(check.walks);
     if (check.kind == Kind::bounds)
         return outside(check.bounds.values, 0, check.bounds.count, check.bounds.low, check.bounds.high);
     const Spans& spans = check.spans;
@@ -61,8 +80,7 @@ std::string fault(const Op& check) {
 }
 
 bool reads_matrix(const Op& op) {
-    return op.kind == Kind::qkv || op.kind == Kind::gated || op.kind == Kind::add_norm || op.kind == Kind::logits ||
-           op.kind == Kind::route;
+    return op.kind == Kind::gated || op.kind == Kind::add_norm || op.kind == Kind::logits || op.kind == Kind::route;
 }
 
 void execute(Kernels* kernels, const Op* first, const Op* last, int threads) {

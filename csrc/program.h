@@ -46,8 +46,9 @@ struct Normalise {
     float* out;
 };
 
-struct Qkv {
-    Product product;
+struct Rotate {
+    float* projected;
+    Int rows;
     Typed bias;
     Norm q_norm, k_norm;
     Int norms_whole_projection;
@@ -112,7 +113,7 @@ struct Route {
     Product product;  // the router's logits
     Routes routes;
     const int32_t* positions;  // may be null
-    Int normalise;
+    Int normalise, abstains;
     float* chances;
 };
 
@@ -138,6 +139,7 @@ struct BackRoute {
 };
 
 #include "backward_program.h"
+#include "hybrid_program.h"
 
 struct TopK {
     const float* logits;
@@ -185,8 +187,8 @@ struct Spans {
 };
 
 enum class Kind : Int {
-    embed, norm, qkv, attention, gated, add_norm, logits, tap, add_branch, route, routed, mix, back_route, back, top_k,
-    softmax, sample, noise, backward, bounds, spans
+    embed, norm, rotate, attention, gated, add_norm, logits, tap, add_branch, route, routed, mix, back_route, back,
+    top_k, softmax, sample, noise, backward, delta, gates, bounds, spans, walks
 };
 
 struct Op {
@@ -194,7 +196,7 @@ struct Op {
     union {
         Embed embed;
         Normalise norm;
-        Qkv qkv;
+        Rotate rotate;
         Attention attention;
         Gated gated;
         AddNorm add_norm;
@@ -211,7 +213,10 @@ struct Op {
         Sample sample;
         Noise noise;
         Backward backward;
+        Delta delta;
+        Gates gates;
         Bounds bounds;
         Spans spans;
+        Walks walks;
     };
 };

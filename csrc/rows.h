@@ -63,7 +63,7 @@ void tap(const Tap& op, Worker& worker) {
     }
 }
 
-INLINE void rotate(const Qkv& op, float* head, const Norm& norm, const float* rotation, float* out) {
+INLINE void rotate(const Rotate& op, float* head, const Norm& norm, const float* rotation, float* out) {
     if (norm.weight.data && !op.norms_whole_projection) rms_norm(head, op.cache.head_dim, norm, head);
     std::copy(head + op.rotated, head + op.cache.head_dim, out + op.rotated);
     for (Int i = 0, half = op.rotated / 2; i < half; ++i) {
@@ -74,14 +74,12 @@ INLINE void rotate(const Qkv& op, float* head, const Norm& norm, const float* ro
 }
 
 template <class W>
-void qkv(const Qkv& op, W* kv, Worker& worker) {
-    project(op.product, Rows(op.product), worker);
-    worker.barrier();
+void rotate_rows(const Rotate& op, W* kv, Worker& worker) {
     const Cache& cache = op.cache;
-    const Int head_dim = cache.head_dim, outputs = op.product.outputs;
+    const Int head_dim = cache.head_dim, outputs = (cache.heads + 2 * cache.kv_heads) * head_dim;
     float* turned = Worker::scratch(head_dim);
-    for (Int row; (row = worker.claim(op.product.rows)) >= 0;) {
-        float* projected = op.product.out + row * outputs;
+    for (Int row; (row = worker.claim(op.rows)) >= 0;) {
+        float* projected = op.projected + row * outputs;
         const float* rotation = op.rotation + std::max(op.positions[row], 0) * op.rotated;
         const Int slot = op.slots[row];
         // The row's slot is a cache miss in every plane: start them all before the first is needed.

@@ -13,6 +13,14 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content | trim }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
 FAMILIES = {
     "llama": {},
     "mistral": {"sliding_window": 7},
@@ -26,6 +34,15 @@ FAMILIES = {
         "norm_topk_prob": True,
         "use_sliding_window": True,
         "sliding_window": 8,
+    },
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": {
+        **HYBRID,
+        "layer_types": ["full_attention", "linear_attention"],
+        "num_experts": 6,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 40,
+        "shared_expert_intermediate_size": 24,
     },
     "gemma3_text": {
         "head_dim": 32,
@@ -67,6 +84,8 @@ def randomise(model, seed=0):
         noise = torch.randn(parameter.shape, generator=generator)
         if "norm" in name:
             parameter.data = parameter.data + 0.2 * noise
+        elif "A_log" in name:  # states that last, so that a wrong one shows
+            parameter.data = noise - 3
         else:
             parameter.data = noise * (0.1 if "embed" in name else 1.5 * parameter.shape[-1] ** -0.5)
     return model.eval().requires_grad_(False)

@@ -11,6 +11,7 @@ from latentfuse_kernels.matrix import Matrix
 
 Ints = NDArray[np.int32]
 Activation = Literal["silu", "gelu_tanh"]
+WINDOW = 3  # the earlier rows that a DeltaNet's convolution reads
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,59 @@ class Attention:
     scale: float
     window: int | None  # a row sees this many positions, its own included
     dtype: dtype  # of the KV
+    gated: bool = False  # `weight` has D more rows after each head's q, whose sigmoids scale that head's output
 
     @property
     def norms_whole_projection(self) -> bool:
         return self.q_norm is not None and len(self.q_norm.weight) > self.head_dim
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    """Each head of a DeltaNet has its own v, and shares its q and k with its neighbours. K and V are their sizes."""
+
+    key_heads: int
+    heads: int
+    key_dim: int
+    value_dim: int
+
+    def __post_init__(self) -> None:
+        if min(self.heads, self.key_heads) < 1 or self.heads % self.key_heads:
+            raise ValueError(f"{self.heads} value heads must be a positive multiple of the {self.key_heads} key heads")
+        if not {self.key_dim, self.value_dim} <= {16, 32, 64, 128}:
+            sizes = f"{self.key_dim} and {self.value_dim}"
+            raise ValueError(f"linear attention's head sizes must each be 16, 32, 64 or 128, not {sizes}")
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: all of q, then k, then v."""
+        return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
+
+    @property
+    def outputs(self) -> int:
+        return self.channels + self.heads * (self.value_dim + 2)
+
+    @property
+    def state(self) -> tuple[int, int]:
+        """The shape of one sequence's fp32 state."""
+        return self.heads, WINDOW * (2 * self.key_dim + self.value_dim) + self.key_dim * self.value_dim
+
+    def split_state(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Views of each head's [WINDOW, 2K + V] last inputs to the convolution, and of its [K, V] matrix."""
+        window, matrix = state.tensor_split([-self.key_dim * self.value_dim], -1)
+        return window.unflatten(-1, (WINDOW, -1)), matrix.unflatten(-1, (self.key_dim, -1))
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """One layer's gated DeltaNet, up to its output projection. It keeps a state where attention keeps KV."""
+
+    weight: Matrix  # [shape.outputs, H]: the rows of q, k and v, of the gates z, and of each head's b and then a
+    convolution: Tensor  # [shape.channels, WINDOW + 1], the oldest row's weight first
+    log_rates: Tensor  # [heads]: a row multiplies the state by exp(-exp(log_rate) * softplus(a + step_bias))
+    step_bias: Tensor  # [heads]
+    norm: Norm  # over each head's output, with no offset
+    shape: DeltaShape
 
 
 @dataclass(frozen=True)
@@ -51,6 +101,7 @@ class Router:
     weight: Matrix  # [E, H], for E experts
     chosen: int  # experts a row
     normalise: bool  # the softmax is over the chosen experts alone, so that their shares add up to 1
+    abstains: bool = False  # the softmax has one more logit, of 0, which makes a lone expert's share a sigmoid
 
 
 class Routes(NamedTuple):
@@ -82,7 +133,13 @@ class Layout:
     """Where a step's rows stand. All int32.
 
     Row r attends to the slots `table[starts[r] : starts[r] + positions[r] + 1]`, the last of which is its own.
-    A padding row has position -1 and slot -1: it writes no KV, and its results are unspecified.
+    A padding row has position -1 and slot -1: it writes no KV, and its results are unspecified. Any other row with
+    slot -1 is computed again for its state alone, and reads the KV that it wrote before.
+
+    A walk loads a snapshot, takes its state through some rows, and saves it. Its words are the snapshot to load, or -1
+    for zeros; the one to save, or -1; its count of rows; and those rows. A row may be in several walks of one group.
+    The walks of a group run in order, and groups side by side, so no group may read or write what another saves.
+    `walks` holds the count of groups, where each starts and the last ends, and then their walks.
     """
 
     positions: Tensor  # [T]
@@ -93,6 +150,7 @@ class Layout:
     plan: Plan = field(default_factory=Plan)
     plan_words: Tensor | None = None  # plan.words on the device
     rotations: Tensor | None = None  # [T]: each row's line of `Attention.rotation`, if that is not its position
+    walks: Tensor | None = None  # for a model with states
 
     @property
     def rotation_lines(self) -> Tensor:

@@ -4,18 +4,24 @@ Every gradient is fp32, whatever the model's dtype. `back_x` turns the gradient 
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from latentfuse_kernels.arguments import Activation, Attention, Layout, Norm
+from latentfuse_kernels import delta
+from latentfuse_kernels.arguments import Activation, Attention, DeltaNet, Layout, Norm
 from latentfuse_kernels.matrix import Matrix
-from latentfuse_kernels.reference import Ops, activated, causal_attention, joined, rms_norm
+from latentfuse_kernels.reference import Ops, activated, causal_attention, joined, rms_norm, split_gates
 
 
 def _pull_back(function: Callable[[Tensor], Tensor], x: Tensor, gradient: Tensor) -> Tensor:
     return torch.autograd.functional.vjp(function, x.float(), gradient)[1]
+
+
+@cache
+def _zeros(size: int, device: torch.device) -> Tensor:
+    return torch.zeros(size, dtype=torch.float32, device=device)
 
 
 class GradientOps(Ops):
@@ -70,6 +76,11 @@ class GradientOps(Ops):
         """`passing` is added: the gradient that reaches `x` around the norm, along the residual stream."""
         return _pull_back(lambda x: rms_norm(x, norm), x, gradient) + (0 if passing is None else passing)
 
+    def add(self, first: Tensor, second: Tensor) -> Tensor:
+        """The sum of two gradients, as an op that can be captured: the first passes a norm that changes nothing."""
+        width = first.shape[1]
+        return self.back_norm(first, first, Norm(_zeros(width, first.device), None, 1.0), second)
+
     def back_attention(
         self, gradient: Tensor, mixed: Tensor, q: Tensor, cache: Tensor, layer: Attention, layout: Layout, longest: int
     ) -> Tensor:
@@ -100,9 +111,29 @@ class GradientOps(Ops):
                 parts[index] = self.back_norm(at, x, norm).view(len(gradient), -1)
         return torch.cat(parts, 1)
 
+    def back_gates(self, at_qkv: Tensor, at_gated: Tensor, gated: Tensor, both: Tensor, layer: Attention) -> Tensor:
+        """At `both`, from the gradients at `drop_gates`' result and at `gated`, which `apply_gates` gave."""
+        q, gates, rest = split_gates(result := torch.empty_like(both), layer)
+        q[:], rest[:] = at_qkv[:, : -rest.shape[1]].view_as(q), at_qkv[:, -rest.shape[1] :]
+        gates[:] = (at_gated * gated).view_as(q) * (-split_gates(both, layer)[1]).sigmoid()
+        return result
+
+    def back_delta(
+        self, gradient: Tensor, projected: Tensor, layer: DeltaNet, snapshots: Tensor, layout: Layout
+    ) -> Tensor:
+        """Each walk is one sequence's rows, and saves nothing. The snapshots are constants."""
+        assert layout.walks is not None
+        result = torch.zeros_like(projected)
+        for load, _, rows in delta.read_walks(layout.walks.tolist()):
+            walk = partial(delta.walk, layer=layer, state=delta.loaded(snapshots, load))
+            result[rows] = _pull_back(lambda x, walk=walk: walk(x)[0], projected[rows], gradient[rows])  # type: ignore[misc]
+        return result
+
 
 def gradient_ops_for(ops: Ops) -> GradientOps:
     """On the same kernels as `ops`, with memory of its own for what it captures."""
+    if ops.name == Ops.name:
+        return GradientOps()
     if ops.name.startswith("cpu-"):
         from latentfuse_kernels.cpu_backward import CpuGradientOps
 

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from latentfuse_kernels import cpu_hybrid
 from latentfuse_kernels._native import instruction_sets
-from latentfuse_kernels.arguments import Activation, Attention, Draws, Layout, Norm, Router, Routes
+from latentfuse_kernels.arguments import Activation, Attention, DeltaNet, Draws, Layout, Norm, Router, Routes
 from latentfuse_kernels.cpu_program import HUGE_PAGE, Fields, Pool, Program, pages
 from latentfuse_kernels.matrix import Matrix
 from latentfuse_kernels.reference import SOFTMAX_FLOOR, Ops, Result
@@ -153,18 +154,17 @@ class CpuOps(Ops):
         program.add("norm", source, *_norm(program, "norm", norm, hidden), rows, hidden, out.data_ptr())
         return out
 
-    def qkv(self, x: Tensor, layer: Attention, cache: Tensor, layout: Layout) -> Tensor:
-        program, rows, head_dim = self._program(), len(x), layer.head_dim
+    def rotate(self, projected: Tensor, layer: Attention, cache: Tensor, layout: Layout) -> Tensor:
+        program, rows, head_dim = self._program(), len(projected), layer.head_dim
         kv, slots = _cache(program, layer, cache)
         whole, (lines, rotated) = layer.norms_whole_projection, _matrix("rotation", layer.rotation)
         if rotated % 2 or rotated > head_dim:
             raise ValueError(f"rotation is {rotated} wide, but must be even and at most {head_dim=}")
         q = program.result(rows, layer.heads, head_dim)
-        projected = program.result(rows, (layer.heads + 2 * layer.kv_heads) * head_dim)
-        product, _packed = _product(program, x, layer.weight, projected)
         program.add(
-            "qkv",
-            *product,
+            "rotate",
+            program.address("the weight's product", projected, [rows, (layer.heads + 2 * layer.kv_heads) * head_dim]),
+            rows,
             *program.typed("bias", layer.bias, projected.shape[1:], layer.dtype),
             *_norm(program, "q_norm", layer.q_norm, head_dim * (layer.heads if whole else 1)),
             *_norm(program, "k_norm", layer.k_norm, head_dim * (layer.kv_heads if whole else 1)),
@@ -195,6 +195,15 @@ class CpuOps(Ops):
             *(rows, window, float(layer.scale), partials.data_ptr(), _PARTIAL_FLOATS, out.data_ptr()),
         )
         return out
+
+    def drop_gates(self, both: Tensor, layer: Attention) -> Tensor:
+        return cpu_hybrid.gates(self._program(), cpu_hybrid.DROP, both, layer)
+
+    def apply_gates(self, x: Tensor, both: Tensor, layer: Attention) -> Tensor:
+        return cpu_hybrid.gates(self._program(), cpu_hybrid.APPLY, both, layer, x)
+
+    def delta(self, projected: Tensor, layer: DeltaNet, snapshots: Tensor, layout: Layout) -> Tensor:
+        return cpu_hybrid.delta(self._program(), projected, layer, snapshots, layout, None)
 
     def gated(self, x: Tensor, weight: Matrix, activation: Activation) -> Tensor:
         program = self._program()
@@ -229,7 +238,8 @@ class CpuOps(Ops):
         logits = program.result(rows, count)
         product, _packed = _product(program, x, router.weight, logits)
         padding = 0 if positions is None else program.indices("positions", positions, rows)
-        program.add("route", *product, *_routes(program, routes), padding, router.normalise, routes.chances.data_ptr())
+        softmax = router.normalise, router.abstains, routes.chances.data_ptr()
+        program.add("route", *product, *_routes(program, routes), padding, *softmax)
         return routes
 
     def routed(self, x: Tensor, weight: Matrix, routes: Routes, activation: Activation | None = None) -> Tensor:

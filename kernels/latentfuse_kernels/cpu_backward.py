@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from latentfuse_kernels.arguments import Activation, Attention, Layout, Norm
+from latentfuse_kernels import cpu_hybrid
+from latentfuse_kernels.arguments import Activation, Attention, DeltaNet, Layout, Norm
 from latentfuse_kernels.backward import GradientOps
 from latentfuse_kernels.cpu import CpuOps, _cache, _matrix, _norm
 from latentfuse_kernels.cpu_program import Program
@@ -87,3 +88,11 @@ class CpuGradientOps(GradientOps, CpuOps):
             *(rows, *heads, layer.head_dim, rotated, whole, out.data_ptr()),
         )
         return out
+
+    def back_gates(self, at_qkv: Tensor, at_gated: Tensor, gated: Tensor, both: Tensor, layer: Attention) -> Tensor:
+        return cpu_hybrid.gates(self._program(), cpu_hybrid.BACK, both, layer, gated, at_qkv, at_gated)
+
+    def back_delta(
+        self, gradient: Tensor, projected: Tensor, layer: DeltaNet, snapshots: Tensor, layout: Layout
+    ) -> Tensor:
+        return cpu_hybrid.delta(self._program(), projected, layer, snapshots, layout, gradient)

@@ -21,7 +21,7 @@ Pool = list[tuple[int, Buffer]]  # with their addresses, smallest first
 _KINDS = (
     "embed",
     "norm",
-    "qkv",
+    "rotate",
     "attention",
     "gated",
     "add_norm",
@@ -38,8 +38,10 @@ _KINDS = (
     "sample",
     "noise",
     "backward",
+    "delta",
+    "gates",
 )
-_CHECKS = ("bounds", "spans")
+_CHECKS = ("bounds", "spans", "walks")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _RESULTS = {torch.float32: np.float32, torch.int32: np.int32}
 HUGE_PAGE = 2 << 20

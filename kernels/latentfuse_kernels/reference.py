@@ -9,8 +9,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from latentfuse_kernels import philox
-from latentfuse_kernels.arguments import Activation, Attention, Draws, Ints, Layout, Norm, Plan, Router, Routes
+from latentfuse_kernels import delta, philox
+from latentfuse_kernels.arguments import (
+    Activation,
+    Attention,
+    DeltaNet,
+    Draws,
+    Ints,
+    Layout,
+    Norm,
+    Plan,
+    Router,
+    Routes,
+)
 from latentfuse_kernels.matrix import Matrix
 
 Result = TypeVar("Result")
@@ -52,9 +63,16 @@ def _by_expert(
     return out
 
 
-def rotated_qkv(x: Tensor, layer: Attention, lines: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def split_gates(both: Tensor, layer: Attention) -> tuple[Tensor, Tensor, Tensor]:
+    """Views of a gated attention's projection: q and the gates, each [T, heads, D], and the columns of k and v."""
+    queries, rest = both.tensor_split([2 * layer.heads * layer.head_dim], 1)
+    q, gates = queries.unflatten(1, (layer.heads, 2, -1)).unbind(2)
+    return q, gates, rest
+
+
+def rotated_qkv(projected: Tensor, layer: Attention, lines: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """[..., T, heads or kv_heads, D] each, in the KV's dtype. `lines` index the rotation."""
-    projected = product(x, layer.weight, layer.bias).unflatten(-1, (-1, layer.head_dim))
+    projected = (projected if layer.bias is None else projected + layer.bias).unflatten(-1, (-1, layer.head_dim))
     q, k, v = projected.split([layer.heads, layer.kv_heads, layer.kv_heads], dim=-2)
     cos, sin = layer.rotation[lines.long()].unsqueeze(-2).chunk(2, dim=-1)
     half = cos.shape[-1]
@@ -131,7 +149,15 @@ class Ops:
 
     def qkv(self, x: Tensor, layer: Attention, cache: Tensor, layout: Layout) -> Tensor:
         """Project, norm and rotate; write k and v to the rows' slots, and return q [T, heads, D]."""
-        q, k, v = rotated_qkv(x, layer, layout.rotation_lines)
+        return self.rotate(self.linear(x, layer.weight), layer, cache, layout)
+
+    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        """`x @ weight.T` in fp32, inside a step."""
+        return self.project(x, weight)
+
+    def rotate(self, projected: Tensor, layer: Attention, cache: Tensor, layout: Layout) -> Tensor:
+        """What `qkv` does after its product, which may be overwritten."""
+        q, k, v = rotated_qkv(projected, layer, layout.rotation_lines)
         live = layout.slots >= 0
         cache[:, :, layout.slots[live].long()] = torch.stack([k[live], v[live]]).transpose(1, 2)
         return q
@@ -149,6 +175,25 @@ class Ops:
                 mixed[first : row + 1] = causal_attention(q[first : row + 1], k, v, layer)
             first = row + 1
         return mixed
+
+    def drop_gates(self, both: Tensor, layer: Attention) -> Tensor:
+        """A copy of a gated attention's projection with only q, k and v, as `rotate` takes it."""
+        q, _, rest = split_gates(both, layer)
+        return torch.cat([q.flatten(1), rest], 1)
+
+    def apply_gates(self, x: Tensor, both: Tensor, layer: Attention) -> Tensor:
+        """`x` [T, heads * D] times the sigmoids of the projection's gates, in its own dtype."""
+        return (x * split_gates(both, layer)[1].flatten(1).sigmoid()).to(x.dtype)
+
+    def delta(self, projected: Tensor, layer: DeltaNet, snapshots: Tensor, layout: Layout) -> Tensor:
+        """[T, heads * V], along `layout.walks`. `snapshots` holds states: it is fp32 [n, *layer.shape.state]."""
+        assert layout.walks is not None
+        out = projected.new_zeros(len(projected), layer.shape.heads * layer.shape.value_dim)
+        for load, save, rows in delta.read_walks(layout.walks.tolist()):
+            out[rows], state = delta.walk(projected[rows], layer, delta.loaded(snapshots, load))
+            if save >= 0:
+                snapshots[save] = state
+        return out.to(layer.norm.weight.dtype)
 
     def gated(self, x: Tensor, weight: Matrix, activation: Activation) -> Tensor:
         """`activation(gate) * up`, where `weight` holds the gate's rows and then the up projection's."""
@@ -170,7 +215,7 @@ class Ops:
         experts = logits.argsort(dim=1, descending=True, stable=True)[:, : router.chosen]
         if router.normalise:
             logits = torch.full_like(logits, -torch.inf).scatter(1, experts, logits.gather(1, experts))
-        chances = logits.softmax(1)
+        chances = F.pad(logits, (0, 1)).softmax(1)[:, :-1].contiguous() if router.abstains else logits.softmax(1)
         shares = chances.gather(1, experts)
         experts = experts if positions is None else experts.masked_fill(positions[:, None] < 0, -1)
         ordered, order = (experts.flatten() % (len(router.weight) + 1)).sort(stable=True)  # padding comes last

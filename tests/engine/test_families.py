@@ -36,7 +36,7 @@ def test_reference_ops(family, monkeypatch):
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="the other tests run the kernels themselves")
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [it for it in FAMILIES if "qwen3_5" not in it])  # test_hybrid.py has a smaller one
 def test_through_tritons_interpreter(family, monkeypatch):
     gpu = pytest.importorskip("latentfuse_kernels.gpu")
     ops = gpu.GpuOps(torch.device("cpu"), target=gpu.Target(80, 2, 1 << 17))

@@ -1,16 +1,19 @@
 """The scheduler and the allocator with no model: random forests of contexts, in pools that barely hold them.
 
 A slot's "KV" is a hash of the tokens up to its position. Every row checks all the slots that it attends to, and its
-next token follows from its own hash, so a slot that is lost, shared or stale shows at once.
+next token follows from its own hash, so a slot that is lost, shared or stale shows at once. A recurrent
+state is that same hash, carried along the step's walks.
 """
 
 import random
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from latentfuse.runtime.execute.batch import Sampling
+from latentfuse.runtime.execute.walks import NONE, pack_walks
 from latentfuse.runtime.kv.allocator import SlotAllocator
 from latentfuse.runtime.kv.context import Context
 from latentfuse.runtime.schedule.decoding import Decoding
@@ -20,6 +23,7 @@ from latentfuse.runtime.schedule.scheduler import Scheduler
 from latentfuse.runtime.schedule.score import Candidates, Score
 from latentfuse.runtime.speculate.tree import Tree
 from latentfuse.runtime.tasks.timeline import Timeline
+from latentfuse_kernels.delta import read_walks
 
 VOCABULARY, VECTOR = 199, -1
 CHECKPOINT = SimpleNamespace(chat=SimpleNamespace(decode=lambda ids: ""))
@@ -55,7 +59,8 @@ class HashStep:
 class HashRunner:
     ops, device, has_pool, short_length = SimpleNamespace(step_rows=512), torch.device("cpu"), True, None
 
-    def __init__(self, most_rows):
+    def __init__(self, most_rows, snapshots):
+        self.snapshots = [None] * snapshots
         self.kv, self.most_rows = {}, most_rows  # by slot: the hash before its row, and after
 
     def run(self, batch, previous):
@@ -64,14 +69,36 @@ class HashRunner:
         table, (tokens, positions, slots, starts, _, _) = (it.tolist() for it in batch.pack(len(batch)))
         for row, output in batch.fed:
             tokens[row] = previous.tokens[output]
-        assert len(set(slots)) == len(slots)
+        written = [slot for slot in slots if slot >= 0]
+        assert len(set(written)) == len(written)
+        steps = []
         for token, position, slot, start in zip(tokens, positions, slots, starts, strict=True):
             state = 0
             for earlier in table[start : start + position]:
                 assert self.kv[earlier][0] == state
                 state = self.kv[earlier][1]
-            self.kv[slot] = state, hash((state, max(token, VECTOR)))
-        return HashStep([self.kv[slots[row]][1] % VOCABULARY for row in batch.outputs], len(batch))
+            steps.append((state, hash((state, max(token, VECTOR)))))
+            self.kv[slot] = steps[-1]
+            assert self.kv[table[start + position]] == steps[-1]
+        if self.snapshots:
+            self.walk(pack_walks(batch.walks).tolist(), steps)
+        return HashStep([steps[row][1] % VOCABULARY for row in batch.outputs], len(batch))
+
+    def walk(self, words, steps):
+        """Groups run side by side, so none may touch a snapshot that another saves."""
+        spans = pairwise(words[1 : words[0] + 2])
+        groups = [list(read_walks([1, 3, 3 + end - start, *words[start:end]])) for start, end in spans]
+        savers = {save: number for number, group in enumerate(groups) for _, save, _ in group if save != NONE}
+        assert {row for group in groups for *_, rows in group for row in rows} == set(range(len(steps)))
+        for number, group in enumerate(groups):
+            for load, save, rows in group:
+                assert savers.get(load, number) == savers.get(save, number) == number
+                state = 0 if load == NONE else self.snapshots[load]
+                for row in rows:
+                    assert state == steps[row][0]
+                    state = steps[row][1]
+                if save != NONE:
+                    self.snapshots[save] = state
 
 
 class RandomDrafts:
@@ -95,11 +122,15 @@ class RandomDrafts:
     settle = launched
 
 
-def run_forest(seed):
+def run_forest(seed, with_states):
     draws = random.Random(seed)
     size = draws.randint(12, 48)
-    cache, drafts = SlotAllocator(size), RandomDrafts(draws) if draws.random() < 0.3 else None
-    scheduler = Scheduler(HashRunner(draws.choice([4, 512, 512, 512])), cache, drafts, Timeline())
+    cache = SlotAllocator(size, size // draws.choice([1, 2, 3, 12]) if with_states else 0)
+    drafts, snapshots = (
+        RandomDrafts(draws) if draws.random() < 0.3 else None,
+        cache.snapshots.size if with_states else 0,
+    )
+    scheduler = Scheduler(HashRunner(draws.choice([4, 512, 512, 512]), snapshots), cache, drafts, Timeline())
     scheduler.max_rows, scheduler.read_late = draws.choice([3, 16, 512]), draws.random() < 0.5
     contexts, outcomes, expected = [Context(cache, [])], {}, {}
 
@@ -154,10 +185,14 @@ def run_forest(seed):
     assert outcomes == expected, seed
     cache.evict_all()
     assert sorted(cache.take(size)) == list(range(size)), seed
+    assert not with_states or not (cache.snapshots.by_slot or cache.snapshots.pins), seed
+    assert not with_states or {cache.snapshots.take() for _ in range(snapshots)} == set(range(snapshots)), seed
 
 
 @pytest.mark.parametrize("growth", [0, 4, 96])
-def test_every_forest_finishes_with_the_right_tokens_and_an_empty_pool(growth, monkeypatch):
+@pytest.mark.parametrize("with_states", [False, True])
+def test_every_forest_finishes_with_the_right_tokens_and_an_empty_pool(growth, with_states, monkeypatch):
+    monkeypatch.setattr("latentfuse.runtime.kv.snapshots.INTERVAL", 7)
     monkeypatch.setattr("latentfuse.runtime.schedule.generate.GROWTH", growth)
-    for seed in range(1000):
-        run_forest(1000 * growth + seed)
+    for seed in range(400 if with_states else 1000):
+        run_forest(1000 * growth + seed, with_states)

@@ -24,7 +24,7 @@ def primed(source=None, **decoding):
     return engine
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("family", [it for it in ("llama", "gemma3_text", "qwen3_5_text") if it in tiny.FAMILIES])
 @pytest.mark.parametrize("decoding", [{}, {"temperature": 0.9, "top_p": 0.9}], ids=["greedy", "sampled"])
 def test_output_is_unchanged(family, decoding):
     options = {"stop_ids": [], "hidden_states": 30, **decoding}

@@ -18,6 +18,8 @@ PROMPT, IDS = tiny.ids(11), torch.tensor([tiny.ids(5, seed) for seed in (1, 2, 3
 def model(family="llama"):
     kinds = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
     changes = {"gemma3_text": kinds, "olmo3": kinds, "smollm3": {"no_rope_layers": [1, 0, 1]}}.get(family, {})
+    if "qwen3_5" in family:
+        changes = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
     return tiny.model(family, hidden_size=64, num_attention_heads=4, num_hidden_layers=3, **changes)
 
 

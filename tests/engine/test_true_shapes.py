@@ -22,6 +22,7 @@ MIXED = ("gemma-3-12b-it", "Olmo-3-7B")  # with sliding and full layers
 def two_layers(name):
     changes = {"layer_types": ["sliding_attention", "full_attention"]} if name in MIXED else {}
     changes |= {"no_rope_layers": [0, 1]} if name == "SmolLM3-3B" else {}
+    changes |= {"layer_types": ["linear_attention", "full_attention"]} if name.startswith("Qwen3.5") else {}
     torch.manual_seed(0)
     with torch.device("cuda"):
         config = AutoConfig.for_model(**{**SHAPES[name], "num_hidden_layers": 2, "vocab_size": 32_000, **changes})
@@ -42,7 +43,7 @@ def test_errs_at_most_twice_as_much_as_transformers(name):
     assert tiny.error(last, logits[-1]) <= 2 * tiny.error(their_logits[-1], logits[-1])
 
 
-@pytest.mark.parametrize("name", ["Qwen3-8B", "Qwen2.5-7B-Instruct", "gemma-3-12b-it", "Qwen3-30B-A3B"])
+@pytest.mark.parametrize("name", ["Qwen3-8B", "Qwen2.5-7B-Instruct", "gemma-3-12b-it", "Qwen3-30B-A3B", "Qwen3.5-9B"])
 def test_a_row_is_bit_identical_in_steps_of_every_size(name):
     engine, prompt = tiny.engine(two_layers(name), batch_invariant=True), tiny.ids(2600)
     whole = engine.prefill(prompt, hidden_states=True).hidden_states

@@ -27,10 +27,12 @@ from triton.runtime.jit import create_function_from_signature
 from latentfuse.model.blocks import build_weights
 from latentfuse.model.decoder import Decoder
 from latentfuse.model.experts import Experts
+from latentfuse.model.mixers import mix
 from latentfuse.model.spec import read_spec
-from latentfuse_kernels.arguments import Draws, Layout
+from latentfuse_kernels.arguments import DeltaNet, Draws, Layout
 from latentfuse_kernels.gpu import BUCKETS
 from latentfuse_kernels.gpu.checksum import checksums
+from latentfuse_kernels.gpu.delta import delta
 
 TENSOR_MEMORY_COLUMNS = 512  # on sm_100, whose tensor cores keep their sums there
 
@@ -50,9 +52,11 @@ def launch_everything(ops, decoder, rows):
         return torch.empty(size, dtype=dtype, device="meta")
 
     def attend(index, layer, x):
-        plan = ops.plan(positions, 0 * positions, positions, layer, captured=rows <= BUCKETS[-1])
-        layout = Layout(*[ints] * 5, plan, empty(len(plan.words), dtype=torch.int32))
-        return ops.attention(ops.qkv(x, layer, cache, layout), layer, cache, layout)
+        plan = ops.plan(positions, 0 * positions, positions, weights.attentions[0], captured=rows <= BUCKETS[-1])
+        layout = Layout(*[ints] * 5, plan, empty(len(plan.words), dtype=torch.int32), walks=ints)
+        if isinstance(layer, DeltaNet):  # with chunks too, which a batch-invariant step never takes
+            delta(empty(rows, layer.shape.outputs, dtype=torch.float32), layer, reals, layout, True, ops.target)
+        return mix(ops, x, layer, reals if isinstance(layer, DeltaNet) else cache, layout)
 
     spec, weights, norm = decoder.spec, decoder.weights, decoder.weights.layers[0].attention_norm
     ints, reals = empty(rows, dtype=torch.int32), empty(rows, dtype=torch.float32)

@@ -12,7 +12,8 @@ import compile_for_gpus
 import torch
 
 from latentfuse.model.decoder import INPUTS
-from latentfuse_kernels.arguments import Layout
+from latentfuse.model.mixers import mix
+from latentfuse_kernels.arguments import DeltaNet, Layout
 from latentfuse_kernels.backward import gradient_ops_for
 from latentfuse_kernels.gpu import backward
 
@@ -25,12 +26,11 @@ def launch_passes(step_ops, decoder, rows):
         return torch.empty(size, device="meta")
 
     def attend(index, layer, x):
-        cache = floats(2, layer.kv_heads, 1000, layer.head_dim).to(layer.dtype)
-        q = ops.qkv(x, layer, cache, layout)
-        ops.kept += cache, q, q
-        return q.flatten(1)
+        kv = floats(2, decoder.spec.kv_heads, 1000, decoder.spec.head_dim).to(x.dtype)
+        return mix(ops, x, layer, floats(1) if isinstance(layer, DeltaNet) else kv, layout)
 
-    ops, layout = gradient_ops_for(step_ops), Layout(*[floats(rows).int()] * 5)
+    ops, ints = gradient_ops_for(step_ops), floats(rows).int()
+    layout = Layout(*[ints] * 5, plan_words=ints, walks=ints)
     ops.kept = []
     decoder.forward(floats(rows, decoder.spec.hidden), ops, attend)
     decoder.backward(floats(rows, decoder.spec.vocabulary), ops, ops.kept, layout, rows, INPUTS, lambda *_: None)

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 gpu = pytest.importorskip("latentfuse_kernels.gpu")
 # One shape for each head size, query group and kind of layer, and one count of rows for each tile.
 MODELS = ["Qwen3-8B:1,32,64,80,128,256,2048", "Qwen2.5-7B-Instruct:16", "gemma-3-12b-it:16", "Qwen3-30B-A3B:1"]
+MODELS += ["Qwen3.5-9B+vocab_size=151936:1"]
 # What takes the most shared memory: heads of 256, alone and in a group of 32, and the tiles for 128 rows and more.
 LARGEST = ["gemma-3-12b-it:600", "gemma-3-12b-it+num_attention_heads=32+num_key_value_heads=1:1"]
 
@@ -64,7 +65,7 @@ def test_the_largest_kernels_fit_the_other_cards(cards, dtype, kernels, models):
 def test_every_products_stages_fit_shared_memory(capability):
     target = no_gpu.gpu_ops(capability, "meta", True).target
     for shape, rows, itemsize in product(no_gpu.SHAPES.values(), [*gpu.BUCKETS, 513, 4096], [2, 4]):
-        hidden, inner, dim = shape["hidden_size"], shape["intermediate_size"], shape["head_dim"]
+        hidden, inner, dim = shape["hidden_size"], shape.get("intermediate_size", 512), shape["head_dim"]
         q, kv = shape["num_attention_heads"] * dim, shape["num_key_value_heads"] * dim
         for n, k in [
             (q + 2 * kv, hidden),

@@ -18,14 +18,15 @@ from test_gpu_builds import OnlyViewsAndAllocations, run_script  # noqa: E402
 @pytest.mark.parametrize(
     "words",
     [
-        "90 bfloat16 Qwen3-8B:9",
+        "90 bfloat16 Qwen3.5-9B:9",
         "120 float16 OLMo-2-1124-7B+head_dim=256:64",
     ],
 )
 def test_the_backward_kernels_fit_without_spills(words):
     printed = run_script(Path(__file__).with_name("compile_gradients_for_gpus.py"), *words.split())
     builds = [json.loads(line) for line in printed.splitlines()]
-    assert {build["kernel"] for build in builds} == KERNELS
+    hybrid = set() if "Qwen3.5" in words else {"_back_delta", "_back_delta_inputs", "_back_convolve"}
+    assert {build["kernel"] for build in builds} == KERNELS - hybrid
     assert [build for build in builds if build["stack"] or not build["fits"]] == []
 
 

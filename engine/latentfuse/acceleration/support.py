@@ -69,6 +69,8 @@ def fingerprint(modules: list[nn.Module], head: Any) -> list[Any]:
 def require_family(model: Any) -> None:
     if model.config.model_type not in FAMILIES:
         raise Unsupported(f"the architecture {model.config.model_type} is not one of {', '.join(FAMILIES)}")
+    if FAMILIES[model.config.model_type].delta_net:
+        raise Unsupported(f"the architecture {model.config.model_type} has recurrent states")
     if type(model.get_output_embeddings()) is not nn.Linear:
         raise Unsupported(f"{type(model).__name__} has no plain Linear as its lm_head")
     if not isinstance(getattr(model.get_decoder(), "embed_tokens", None), nn.Embedding):

@@ -10,9 +10,10 @@ from torch import Tensor
 from latentfuse.model.cost import Cost
 from latentfuse.model.experts import Experts
 from latentfuse.model.families import Routing
+from latentfuse.model.mixers import Mixer
 from latentfuse.model.mlp import Mlp
 from latentfuse.model.spec import LayerSpec, Spec
-from latentfuse_kernels.arguments import Attention, Norm, Router
+from latentfuse_kernels.arguments import WINDOW, Attention, DeltaNet, DeltaShape, Norm, Router
 from latentfuse_kernels.matrix import Matrix
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
@@ -31,7 +32,7 @@ class Layer:
     """A mixer and an MLP. Each reads the residual stream through a norm, and may norm what it adds to it."""
 
     attention_norm: Norm
-    attention: Attention
+    attention: Mixer
     output: Matrix
     attention_output_norm: Norm | None
     mlp_norm: Norm
@@ -50,6 +51,11 @@ class Weights:
     final_norm: Norm
     head: Matrix
     dtype: torch.dtype  # of the inputs, the KV and a GPU's activations
+
+    @property
+    def attentions(self) -> list[Attention]:
+        """The mixers that keep KV."""
+        return [it.attention for it in self.layers if isinstance(it.attention, Attention)]
 
     @property
     def step_bytes(self) -> int:
@@ -98,26 +104,49 @@ def build_weights(spec: Spec, take: Take, tied: bool) -> Weights:
             router = Router(Matrix(joined(("mlp.gate",), (count,), hidden)), routing.chosen, routing.normalise)
             gate_up = take({f"{prefix}mlp.experts.gate_up_proj": (count, 2 * inner, hidden)})
             down = take({f"{prefix}mlp.experts.down_proj": (count, hidden, inner)})
-            return Experts(router, Matrix(gate_up.flatten(0, 1)), Matrix(down.flatten(0, 1)), spec.activation)
+            shared = shared_expert(routing.shared) if routing.shared else None
+            return Experts(router, Matrix(gate_up.flatten(0, 1)), Matrix(down.flatten(0, 1)), spec.activation, shared)
 
-        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        attention = Attention(
-            weight=Matrix(joined(family.qkv, (queries, keys, keys), hidden)),
-            bias=joined(family.qkv, (queries, keys, keys), kind="bias") if family.qkv_bias else None,
-            q_norm=qk_norm("q_norm", queries),
-            k_norm=qk_norm("k_norm", keys),
-            rotation=layer_spec.rotation,
-            heads=spec.heads,
-            kv_heads=spec.kv_heads,
-            head_dim=spec.head_dim,
-            scale=spec.attention_scale,
-            window=layer_spec.window,
-            dtype=table.dtype,
-        )
+        def shared_expert(inner: int) -> Experts:
+            router = Router(Matrix(joined(("mlp.shared_expert_gate",), (1,), hidden)), 1, False, abstains=True)
+            gate_up = joined(("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"), (inner, inner), hidden)
+            down = joined(("mlp.shared_expert.down_proj",), (hidden,), inner)
+            return Experts(router, Matrix(gate_up), Matrix(down), spec.activation)
+
+        def delta_net(shape: DeltaShape) -> tuple[Mixer, Matrix]:
+            heads, values = shape.heads, shape.heads * shape.value_dim
+            names = tuple(f"linear_attn.in_proj_{part}" for part in ("qkv", "z", "b", "a"))
+            return DeltaNet(
+                weight=Matrix(joined(names, (shape.channels, values, heads, heads), hidden)),
+                convolution=joined(("linear_attn.conv1d",), (shape.channels,), 1, WINDOW + 1)[:, 0],
+                log_rates=joined(("linear_attn",), (heads,), kind="A_log"),
+                step_bias=joined(("linear_attn",), (heads,), kind="dt_bias"),
+                norm=Norm(joined(("linear_attn.norm",), (shape.value_dim,)), spec.eps),
+                shape=shape,
+            ), Matrix(joined(("linear_attn.out_proj",), (hidden,), values))
+
+        def attention() -> tuple[Mixer, Matrix]:
+            queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+            return Attention(
+                weight=Matrix(joined(family.qkv, (queries * (1 + family.gated_attention), keys, keys), hidden)),
+                bias=joined(family.qkv, (queries, keys, keys), kind="bias") if family.qkv_bias else None,
+                q_norm=qk_norm("q_norm", queries),
+                k_norm=qk_norm("k_norm", keys),
+                rotation=layer_spec.rotation,
+                heads=spec.heads,
+                kv_heads=spec.kv_heads,
+                head_dim=spec.head_dim,
+                scale=spec.attention_scale,
+                window=layer_spec.window,
+                dtype=table.dtype,
+                gated=family.gated_attention,
+            ), Matrix(joined(("self_attn.o_proj",), (hidden,), queries))
+
+        mixer, output = delta_net(layer_spec.delta_net) if layer_spec.delta_net else attention()
         return Layer(
             attention_norm=input_norm(family.attention_norm),
-            attention=attention,
-            output=Matrix(joined(("self_attn.o_proj",), (hidden,), queries)),
+            attention=mixer,
+            output=output,
             attention_output_norm=output_norm(family.attention_output_norm),
             mlp_norm=input_norm(family.mlp_norm),
             mlp=experts(layer_spec.routing) if layer_spec.routing else mlp(spec.intermediate),

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from latentfuse_kernels.arguments import Attention
+from latentfuse_kernels.arguments import Attention, DeltaNet
 from latentfuse_kernels.matrix import Matrix
 
 
@@ -21,7 +21,10 @@ class Cost:
         return cls(2 * sum(round(len(it) * share) * it.inputs for it in matrices))
 
     @classmethod
-    def of_attention(cls, attention: Attention) -> "Cost":
+    def of_attention(cls, attention: Attention | DeltaNet) -> "Cost":
+        if isinstance(attention, DeltaNet):  # each number of a head's matrix is decayed, read twice and written
+            shape = attention.shape
+            return cls.of_products(attention.weight) + cls(7 * shape.heads * shape.key_dim * shape.value_dim)
         per_key = Counter({attention.window: 4 * attention.heads * attention.head_dim})
         return cls(cls.of_products(attention.weight).per_position, per_key)
 

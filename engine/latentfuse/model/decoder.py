@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from latentfuse.model.blocks import Weights
+from latentfuse.model.mixers import Mixer, back_mix
 from latentfuse.model.spec import Spec
 from latentfuse_kernels import Ops
-from latentfuse_kernels.arguments import Attention, Layout, Norm
+from latentfuse_kernels.arguments import Layout, Norm
 from latentfuse_kernels.backward import GradientOps
 
-Attend = Callable[[int, Attention, Tensor], Tensor]  # a layer's index, weights and normed input to [T, heads * D]
+Attend = Callable[[int, Mixer, Tensor], Tensor]  # a layer's index, mixer and normed input to what `mix` gives
 # Called at each point of the residual stream with the point's number, the next block's input, the stream, and the
 # norm from the stream to that input. It may edit both in place. At the final point they are one, with no norm.
 AtPoint = Callable[[int, Tensor, Tensor, Norm | None], None]
@@ -66,7 +67,6 @@ class Decoder:
                 x = layer.mlp.backward(ops, at_branch(stream, layer.mlp_output_norm), kept)
                 stream = ops.back_norm(x, kept.pop(), layer.mlp_norm, stream)
                 x = ops.back_project(at_branch(stream, layer.attention_output_norm), layer.output)
-                x = ops.back_attention(x, kept.pop(), kept.pop(), kept.pop(), attention, layout, longest)
-                x = ops.back_rotate(x, kept.pop() if attention.q_norm else None, attention, layout)
+                x = back_mix(ops, x, attention, kept, layout, longest)
                 x, norm = ops.back_project(x, attention.weight), layer.attention_norm
         return stream if lowest == INPUTS else None

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from latentfuse.model.blocks import EMBEDDING, Take, build_weights
 from latentfuse.model.decoder import Decoder
+from latentfuse.model.mixers import Mixer
 from latentfuse.model.spec import Spec, read_spec
 from latentfuse_kernels.arguments import Attention, Norm
 from latentfuse_kernels.matrix import Matrix
@@ -96,7 +97,8 @@ class DFlashConfig:
         def own(shapes: dict[str, tuple[int, ...]]) -> Tensor:
             return borrowed.final_norm.weight.new_empty(0, spec.hidden) if EMBEDDING in shapes else take(shapes)
 
-        def keys_and_values(layer: Attention) -> Attention:
+        def keys_and_values(layer: Mixer) -> Attention:
+            assert isinstance(layer, Attention)
             rows = layer.weight.data[(spec.heads - spec.kv_heads) * spec.head_dim :]
             return replace(layer, weight=Matrix(rows), heads=spec.kv_heads)
 

@@ -40,6 +40,8 @@ class SmallModelFiles:
     def __init__(self, model: Pretrained) -> None:
         self.name, self._model = model.files.name, model
         self._spec = read_spec(model.config, torch.device("meta"))
+        if any(layer.delta_net for layer in self._spec.layers):
+            raise ValueError(f"{model.config.model_type} has recurrent states, which a drafter cannot have")
 
     def require_fit(self, spec: Spec, tokenizer: Any) -> None:
         """A token id must mean the same to both. Either may have more: added tokens, or a padded embedding."""

@@ -1,5 +1,7 @@
 """A layer's routed experts, which stand where other layers have an `Mlp`."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -19,6 +21,7 @@ class Experts:
     gate_up: Matrix
     down: Matrix
     activation: Activation
+    shared: Experts | None = None  # one more expert, which every row takes, with a router of its own
 
     @property
     def expert_bytes(self) -> int:
@@ -27,12 +30,13 @@ class Experts:
     @property
     def token_bytes(self) -> int:
         """The size of the weights that one token reads."""
-        return self.router.weight.nbytes + self.router.chosen * self.expert_bytes
+        own = self.router.weight.nbytes + self.router.chosen * self.expert_bytes
+        return own + (self.shared.token_bytes if self.shared else 0)
 
     @property
     def cost(self) -> Cost:
         chosen = Cost.of_products(self.gate_up, self.down, share=self.router.chosen / len(self.router.weight))
-        return Cost.of_products(self.router.weight) + chosen
+        return Cost.of_products(self.router.weight) + chosen + (self.shared.cost if self.shared else Cost())
 
     def add_to(
         self,
@@ -44,6 +48,10 @@ class Experts:
         positions: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """As `Mlp.add_to`. With `positions`, rows of padding read no experts."""
+        return ops.add_branch(self._forward(ops, x, positions), before_add, residual, norm)
+
+    def _forward(self, ops: Ops, x: Tensor, positions: Tensor | None) -> Tensor:
+        onto = self.shared._forward(ops, x, positions) if self.shared else None
         routes = ops.route(x, self.router, positions)
         if isinstance(ops, GradientOps):
             both = ops.routed(x, self.gate_up, routes)
@@ -51,7 +59,7 @@ class Experts:
             ops.kept += both, results, *routes
         else:
             results = ops.routed(ops.routed(x, self.gate_up, routes, self.activation), self.down, routes)
-        return ops.add_branch(ops.mix(results, routes), before_add, residual, norm)
+        return ops.mix(results, routes, onto)
 
     def backward(self, ops: GradientOps, gradient: Tensor, kept: list[Tensor]) -> Tensor:
         """As `Mlp.backward`: through the chosen experts, and through their shares. The choice itself is a constant."""
@@ -59,4 +67,5 @@ class Experts:
         through_shares = ops.back_project(ops.back_route(gradient, kept.pop(), routes), self.router.weight)
         # Each step is linear in the gradient, so the shares can wait for the last.
         inner = ops.back_activate(ops.back_routed(gradient, self.down, routes), kept.pop(), self.activation)
-        return ops.mix(ops.back_routed(inner, self.gate_up, routes), routes, through_shares)
+        own = ops.mix(ops.back_routed(inner, self.gate_up, routes), routes, through_shares)
+        return ops.add(own, self.shared.backward(ops, gradient, kept)) if self.shared else own

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from latentfuse_kernels.arguments import WINDOW, DeltaShape
+
 FromConfig = Callable[[Any], float]
 
 
@@ -23,12 +25,26 @@ class Routing:
     intermediate: int  # of each
     chosen: int
     normalise: bool
+    shared: int = 0  # the intermediate size of `mlp.shared_expert`, which every token takes
 
 
 def _qwen3_routing(config: Any, layer: int) -> Routing | None:
     if layer in config.mlp_only_layers or config.num_experts <= 0 or (layer + 1) % config.decoder_sparse_step:
         return None
     return Routing(config.num_experts, config.moe_intermediate_size, config.num_experts_per_tok, config.norm_topk_prob)
+
+
+def _qwen3_5_routing(config: Any, layer: int) -> Routing:
+    sizes = config.num_experts, config.moe_intermediate_size, config.num_experts_per_tok
+    return Routing(*sizes, normalise=True, shared=config.shared_expert_intermediate_size)
+
+
+def _qwen3_5_delta_net(config: Any) -> DeltaShape:
+    for name, supported in (("linear_conv_kernel_dim", WINDOW + 1), ("hidden_act", "silu")):
+        if (found := getattr(config, name)) != supported:
+            raise ValueError(f"{config.model_type} with {name}={found!r} is not supported; it must be {supported!r}")
+    heads = config.linear_num_key_heads, config.linear_num_value_heads
+    return DeltaShape(*heads, config.linear_key_head_dim, config.linear_value_head_dim)
 
 
 @dataclass(frozen=True)
@@ -40,6 +56,8 @@ class Family:
     qkv_bias: bool = False
     qk_norms: bool = False  # `self_attn.q_norm` and `k_norm`
     norms_whole_projection: bool = False  # those two; otherwise each head alone
+    gated_attention: bool = False  # `self_attn.q_proj` also has a gate for each of attention's outputs
+    delta_net: Callable[[Any], DeltaShape] | None = None  # `linear_attn`, in layers of the type "linear_attention"
     attention_output_norm: str | None = None  # on the branch, before it joins the residual stream
     mlp_norm: str | None = "post_attention_layernorm"
     gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
@@ -80,6 +98,9 @@ _OLMO = Family(
     mlp_output_norm="post_feedforward_layernorm",
 )
 _MISTRAL = Family(window_in_every_layer=True)
+_QWEN3_5 = Family(
+    qk_norms=True, gated_attention=True, delta_net=_qwen3_5_delta_net, norm_offset=1.0, partial_rotation=True
+)
 
 # By the config's `model_type`. Phi-4 has Phi-3's.
 FAMILIES = {
@@ -88,6 +109,8 @@ FAMILIES = {
     "qwen2": Family(qkv_bias=True),
     "qwen3": Family(qk_norms=True),
     "qwen3_moe": Family(qk_norms=True, window_in_every_layer=True, routing=_qwen3_routing),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text"), _QWEN3_5),
+    **dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), replace(_QWEN3_5, routing=_qwen3_5_routing)),
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
     "smollm3": Family(rotates=lambda config, layer: bool(config.no_rope_layers[layer])),

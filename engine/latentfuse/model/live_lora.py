@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from latentfuse.model.guard import Guard
 from latentfuse.model.inspection import require_plain_call
 from latentfuse.model.lora import Update, refuse, require_known_options
-from latentfuse.model.names import VISION, decoder_name
+from latentfuse.model.names import BESIDE_TEXT, decoder_name
 from latentfuse.model.patches import Altered
 from latentfuse.model.sharing import text_parameters
 
@@ -91,7 +91,7 @@ class LiveAdapters:
         if _is_peft(module):
             refuse(f"a {kind} at {name}")
         children = {
-            key: child if child is None or key in VISION else self._plain(child, f"{name}.{key}".lstrip("."), view)
+            key: child if child is None or key in BESIDE_TEXT else self._plain(child, f"{name}.{key}".lstrip("."), view)
             for key, child in module._modules.items()
         }
         if children == module._modules:

@@ -10,7 +10,8 @@ Shapes = dict[str, tuple[int, ...]]
 
 # A causal LM puts "model." first, Gemma 3 "language_model.model." or "model.language_model.", and peft "base_model.".
 _WRAPPERS = re.compile(r"((base_model|model|language_model)\.)*")
-VISION = ("vision_tower", "multi_modal_projector")
+# Vision towers, and Qwen3.5's head for multi-token prediction.
+BESIDE_TEXT = ("vision_tower", "multi_modal_projector", "visual", "mtp")
 
 
 def decoder_name(key: str) -> str:
@@ -19,7 +20,7 @@ def decoder_name(key: str) -> str:
 
 def affects_text(key: str) -> bool:
     """Old checkpoints also hold the rope's frequencies, which come from the config."""
-    return not decoder_name(key).startswith(VISION) and not key.endswith("rotary_emb.inv_freq")
+    return not decoder_name(key).startswith(BESIDE_TEXT) and not key.endswith("rotary_emb.inv_freq")
 
 
 def tie(tensors: dict[str, Any]) -> None:

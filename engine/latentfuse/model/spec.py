@@ -1,5 +1,6 @@
 """What the decoder needs to know from a transformers config, and which configs it refuses."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from latentfuse import compat
 from latentfuse.model.families import FAMILIES, Family, Routing, head_dim
-from latentfuse_kernels.arguments import Activation
+from latentfuse_kernels.arguments import Activation, DeltaShape
 
 # Not "dynamic", whose frequencies change with every token, and so would leave no cached key valid.
 ROPE_KINDS = ("default", "linear", "llama3", "yarn", "longrope")
@@ -28,6 +29,7 @@ class LayerSpec:
     rotation: Tensor  # as in `Attention.rotation`; layers of one kind share it
     rope: tuple[str, ...] | None  # which of the model's ropes that is: its layer type or, if it has one rope, ()
     routing: Routing | None
+    delta_net: DeltaShape | None = None  # if it has that, and a state, in place of attention and KV
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,17 @@ class Spec:
     @property
     def kv_values(self) -> int:
         """The numbers in one position's keys and values."""
-        return len(self.layers) * 2 * self.kv_heads * self.head_dim
+        return sum(not layer.delta_net for layer in self.layers) * 2 * self.kv_heads * self.head_dim
+
+    @property
+    def state_shape(self) -> tuple[int, ...]:
+        """Of one sequence's fp32 states, by layer. Without any, it is (0,)."""
+        shapes = [layer.delta_net.state for layer in self.layers if layer.delta_net]
+        return (len(shapes), *shapes[0]) if shapes else (0,)
+
+    def state_slots(self, dtype: torch.dtype) -> int:
+        """How many positions' KV takes the memory of one sequence's states."""
+        return math.ceil(4 * math.prod(self.state_shape) / (self.kv_values * dtype.itemsize))
 
 
 def read_spec(full_config: Any, device: torch.device) -> Spec:
@@ -86,12 +98,17 @@ def read_spec(full_config: Any, device: torch.device) -> Spec:
         routing = family.routing(config, index)
         if routing and not 0 < routing.chosen <= routing.experts:
             raise ValueError(f"num_experts_per_tok={routing.chosen} must be from 1 to the {routing.experts} experts")
-        return LayerSpec(window, unrotated if rope is None else rotations[rope], rope, routing)
+        delta_net = family.delta_net(config) if family.delta_net and kind == "linear_attention" else None
+        return LayerSpec(window, unrotated if rope is None else rotations[rope], rope, routing, delta_net)
+
+    layers = tuple(layer(*pair) for pair in enumerate(kinds[: config.num_hidden_layers]))
+    if all(layer.delta_net for layer in layers):
+        raise ValueError(f"{config.model_type} needs at least one layer of the type full_attention")
 
     return Spec(
         family=family,
         hidden=config.hidden_size,
-        intermediate=config.intermediate_size,
+        intermediate=getattr(config, "intermediate_size", 0),  # a model with experts in every layer may lack it
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_dim=head_dim(config),
@@ -105,7 +122,7 @@ def read_spec(full_config: Any, device: torch.device) -> Spec:
         input_scale=family.input_scale(config),
         branch_scale=family.branch_scale(config),
         logit_scale=family.logit_scale(config),
-        layers=tuple(layer(*pair) for pair in enumerate(kinds[: config.num_hidden_layers])),
+        layers=layers,
     )
 
 

@@ -85,7 +85,7 @@ class Engine:
         runner = Runner(checkpoint.decoder, checkpoint.ops, kv_tokens, enforce_eager)
         speculator = Speculator(make_drafter(self.chat.digits, second, runner), checkpoint.ops) if speculate else None
         self._timeline = Timeline()
-        self.scheduler = Scheduler(runner, SlotAllocator(kv_tokens), speculator, self._timeline)
+        self.scheduler = Scheduler(runner, SlotAllocator(kv_tokens, runner.state_slots), speculator, self._timeline)
         self._turns, self._gradients = Turns(self.scheduler), GradientRunner(runner)
 
     @property

@@ -6,6 +6,7 @@ import torch
 
 from latentfuse.runtime.execute.batch import Batch, Sampling
 from latentfuse.runtime.execute.runner import Runner
+from latentfuse.runtime.execute.walks import NONE, Walk
 from latentfuse.runtime.schedule.scheduler import Scheduler
 from latentfuse_kernels.arguments import Ints
 
@@ -35,6 +36,7 @@ def _run_everything(runner: Runner, slot: Ints) -> None:
         batch = Batch(rows, rows)
         for row in range(rows):  # the rows are equal, so it does not matter which of them writes the slot last
             batch.add([0], slot, outputs=int(row < outputs))
+            batch.walks.append(Walk(NONE, NONE, [row]))
         step = runner.run(batch)
         if outputs:
             step.pick([(0, Sampling(temperature=1.0), 0)], 1)

@@ -13,12 +13,14 @@ import torch
 import triton
 from torch import Tensor
 
-from latentfuse_kernels.arguments import Activation, Attention, Ints, Layout, Norm, Plan, Router, Routes
+from latentfuse_kernels.arguments import Activation, Attention, DeltaNet, Ints, Layout, Norm, Plan, Router, Routes
 from latentfuse_kernels.gpu import (
     attention,
+    delta,
     distribution,
     embed,
     experts,
+    gates,
     matmul,
     noise,
     rope,
@@ -30,6 +32,7 @@ from latentfuse_kernels.gpu import (
 from latentfuse_kernels.gpu.flash import flash_attention
 from latentfuse_kernels.gpu.long_run import attend_run
 from latentfuse_kernels.gpu.norm import add_norm
+from latentfuse_kernels.gpu.parts import add_parts
 from latentfuse_kernels.gpu.target import Target
 from latentfuse_kernels.matrix import Matrix
 from latentfuse_kernels.reference import Ops, Result
@@ -132,6 +135,23 @@ class GpuOps(Ops):
 
     def qkv(self, x: Tensor, layer: Attention, cache: Tensor, layout: Layout) -> Tensor:
         return rope.rope_write(self._project(x, layer.weight), layer, cache, layout, self.target)
+
+    def linear(self, x: Tensor, weight: Matrix) -> Tensor:
+        parts = self._project(x, weight)
+        return parts[0] if len(parts) == 1 else add_parts(parts, self.target)
+
+    def rotate(self, projected: Tensor, layer: Attention, cache: Tensor, layout: Layout) -> Tensor:
+        return rope.rope_write(projected[None], layer, cache, layout, self.target)
+
+    def drop_gates(self, both: Tensor, layer: Attention) -> Tensor:
+        return gates.gates("drop", both, layer, self.target)
+
+    def apply_gates(self, x: Tensor, both: Tensor, layer: Attention) -> Tensor:
+        return gates.gates("apply", both, layer, self.target, x)
+
+    def delta(self, projected: Tensor, layer: DeltaNet, snapshots: Tensor, layout: Layout) -> Tensor:
+        chunks = self.invariant_rows is not None and len(projected) > self.invariant_rows
+        return delta.delta(projected, layer, snapshots, layout, chunks, self.target)
 
     def attention(self, q: Tensor, layer: Attention, cache: Tensor, layout: Layout) -> Tensor:
         mixed = attention.attention(q, layer, cache, layout, self.target)

@@ -26,6 +26,7 @@ def _choose_experts(
     E: tl.constexpr,
     CHOSEN: tl.constexpr,
     NORMALISE: tl.constexpr,
+    ABSTAINS: tl.constexpr,
     BLOCK_E: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -38,10 +39,11 @@ def _choose_experts(
     for place in range(CHOSEN):
         best = ranks == tl.max(ranks)
         ranks, places = tl.where(best, NOTHING, ranks), tl.where(best, place, places)
-    chances = tl.exp(logits - tl.max(logits))
+    top = tl.maximum(tl.max(logits), 0.0) if ABSTAINS else tl.max(logits)
+    chances = tl.exp(logits - top)
     if NORMALISE:
         chances = tl.where(places < CHOSEN, chances, 0.0)
-    chances /= tl.sum(chances)
+    chances /= tl.sum(chances) + tl.exp(-top) if ABSTAINS else tl.sum(chances)
     experts = e if positions_ptr is None else tl.where(tl.load(positions_ptr + row) < 0, -1, e)
     tl.store(chances_ptr + row * E + e, chances, e < E)
     tl.store(experts_ptr + row * CHOSEN + places, experts, places < CHOSEN)
@@ -78,7 +80,8 @@ def route(logits: Tensor, router: Router, positions: Tensor | None, target: Targ
         logits.new_empty(size, dtype=torch.int32) for size in ((rows, chosen), rows * chosen, count + 1)
     )
     chances, shares = logits.new_empty(rows, count), logits.new_empty(rows, chosen)
-    sizes = {"E": count, "CHOSEN": chosen, "NORMALISE": router.normalise, "BLOCK_E": triton.next_power_of_2(count)}
+    sizes = {"E": count, "CHOSEN": chosen, "NORMALISE": router.normalise, "ABSTAINS": router.abstains}
+    sizes["BLOCK_E"] = triton.next_power_of_2(count)
     _choose_experts[(rows,)](
         logits, positions, chances, experts, shares, rows, parts, **sizes, num_warps=1, **target.overlap
     )

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from latentfuse.runtime.execute.taps import StepTaps
+from latentfuse.runtime.execute.walks import Walk
 from latentfuse.runtime.kv.context import Inputs
 from latentfuse.runtime.kv.edits import Edit
 from latentfuse.runtime.rules import Rule
@@ -52,6 +53,8 @@ class Batch:
         self.vectors: list[Tensor] = []
         self.taps = StepTaps()
         self.long_rows: list[int] = []  # those in LongRoPE's long rotation
+        self.walks: list[Walk] = []  # in a model with recurrent states, they cover every row
+        self.repeated: list[int] = []  # the rows that are computed again for those states, and write no KV
         self.outputs: list[int] = []  # the rows that get logits
         self.fed: list[tuple[int, int]] = []  # a row, and the output of the previous step whose token it takes
         self.draws: list[tuple[int, Sampling, int]] = []  # an output that is sampled, how, and its counter
@@ -112,8 +115,9 @@ class Batch:
         fields[1:3] = -1
         live = fields[:, : len(self)]
         live[0], live[1], live[3], live[4] = self.tokens, self.positions, self.starts, self.shared
-        live[2] = table[live[3] + live[1]]
-        self.slots = live[2]
+        live[2] = self.slots = table[live[3] + live[1]]
+        if self.repeated:
+            live[2, self.repeated] = -1
         fields[5, : len(self.outputs)] = self.outputs
         return table, fields
 

@@ -1,5 +1,6 @@
 """Runs a batch forward, keeping its activations, and later backward. Short batches do both as captured graphs."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -28,9 +29,10 @@ class Pass:
 def backward_bytes(spec: Spec, count: int, rows: int, prompt: int) -> int:
     """About the most that `count` candidates of `rows` rows hold while they are differentiated."""
     layer = 2 * spec.intermediate + 4 * spec.hidden + 3 * spec.heads * spec.head_dim
+    layer += max(it.delta_net.outputs if it.delta_net else 0 for it in spec.layers)
     row = len(spec.layers) * layer + 2 * spec.kv_values + 2 * spec.vocabulary + 2 * rows * spec.heads
     # Four bytes a number, and half as much again for what the allocator holds.
-    return 6 * (count * rows * row + prompt * spec.kv_values)
+    return 6 * (count * rows * row + prompt * spec.kv_values + math.prod(spec.state_shape))
 
 
 class GradientRunner:
@@ -41,24 +43,24 @@ class GradientRunner:
         self.forward_ops, self.backward_ops = gradient_ops_for(runner.ops), gradient_ops_for(runner.ops)
         self._static = _constants(runner.graph_rows, runner.static)
 
-    def run(self, batch: Batch, lowest: int, longest: int, kv: Tensor | None = None) -> Pass:
+    def run(self, batch: Batch, lowest: int, longest: int, caches: list[Tensor] | None = None) -> Pass:
         """Every row is an output, and a sequence has at most `longest`. Backward stops at the point `lowest`.
 
-        A pass on the pool lasts until the next pass. One on its own `kv` is not captured, and lasts while it is held.
+        A pass on the pool lasts until the next pass. One on its own `caches` is not captured, and lasts while held.
         """
         final = len(self.runner.decoder.spec.layers)
         points = *((point, True) for point, _ in batch.taps.points(final) if point < final), (final, True)
-        most = min(self.runner.graph_rows, self.forward_ops.graph_rows) if kv is None else 0
+        most = min(self.runner.graph_rows, self.forward_ops.graph_rows) if caches is None else 0
         staged, shape = self.runner.stage(batch, points, most)
         if staged is self.runner.static:
             return self.runner.graph((shape, lowest), partial(self._capture, shape, lowest))()
-        streams, logits, kept = self._forward(staged, shape, self.runner.kv if kv is None else kv)
+        streams, logits, kept = self._forward(staged, shape, caches or self.runner.caches)
         given = staged, shape, lowest, longest, _constants(shape.rows, staged), streams, logits, kept
         return Pass(streams, logits, kept, partial(self._backward, *given))
 
     def _capture(self, shape: Shape, lowest: int) -> Callable[[], Pass]:
         made: dict[str, Any] = {}  # what the captured call gave, without running it
-        step = partial(self._forward, self.runner.static, shape, self.runner.kv)
+        step = partial(self._forward, self.runner.static, shape, self.runner.caches)
         forward = self.forward_ops.capture(lambda: made.update(outputs=step()))
         streams, logits, kept = made["outputs"]
         given = self.runner.static, shape, lowest, shape.rows, self._static, streams, logits, kept
@@ -66,10 +68,12 @@ class GradientRunner:
         kept.clear()  # so that other passes' graphs can have the same memory
         return lambda: (forward(), captured)[1]
 
-    def _forward(self, staged: Staged, shape: Shape, kv: Tensor) -> tuple[dict[int, Tensor], Tensor, list[Tensor]]:
+    def _forward(
+        self, staged: Staged, shape: Shape, caches: list[Tensor]
+    ) -> tuple[dict[int, Tensor], Tensor, list[Tensor]]:
         try:
             self.forward_ops.kept = []
-            return *self.runner.forward(staged, shape, self.forward_ops, kv.unbind()), self.forward_ops.kept
+            return *self.runner.forward(staged, shape, self.forward_ops, caches), self.forward_ops.kept
         finally:
             del self.forward_ops.kept
 

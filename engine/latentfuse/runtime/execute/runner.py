@@ -1,6 +1,7 @@
 """Runs a batch through the decoder: short steps as captured graphs on static buffers, long ones eagerly."""
 
 import gc
+import math
 import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -12,16 +13,21 @@ import torch
 from torch import Tensor
 
 from latentfuse.model.decoder import Decoder
+from latentfuse.model.mixers import Mixer, mix
 from latentfuse.runtime.execute.batch import Batch
 from latentfuse.runtime.execute.pressure import is_out_of_memory
 from latentfuse.runtime.execute.step import Mark, Step, to_device
 from latentfuse.runtime.execute.taps import Points
+from latentfuse.runtime.execute.walks import pack_walks
+from latentfuse.runtime.kv.allocator import NO_SLOTS
+from latentfuse.runtime.kv.snapshots import snapshot_count
 from latentfuse_kernels import Ops
 from latentfuse_kernels.arguments import Attention, Ints, Layout, Norm, Plan
 
 GRAPH_TABLE_SLOTS = 1 << 22  # a step that reads more is long enough to hide its launches
 GRAPHS_KEPT = 256
 TAP_VECTORS_A_ROW = 4  # room in a captured step; one with more runs eagerly
+WALK_WORDS_A_ROW = 8  # likewise
 Outputs = tuple[dict[int, Tensor], Tensor]  # the stream at each point that is read, and the logits
 Result = TypeVar("Result")
 
@@ -45,6 +51,7 @@ class Staged:
     codes: Tensor  # int32: each row's line of the rotation if the model has two, then [points, rows] for `Ops.tap`
     tap_vectors: Tensor  # fp32 [n, hidden]
     plan: Plan
+    walks: Tensor  # int32, as `Layout.walks`; empty if the model has no recurrent states
 
 
 class Runner:
@@ -52,8 +59,8 @@ class Runner:
         spec = decoder.spec
         self.decoder, self.ops, self.device = decoder, ops, decoder.weights.embedding.device
         self.short_length = spec.short_length
-        self._longest_window = max((it.attention for it in decoder.weights.layers), key=lambda it: it.window or 0)
-        self._kv_tokens = kv_tokens
+        self._longest_window = max(decoder.weights.attentions, key=lambda it: it.window or 0)
+        self._kv_tokens, self.state_slots = kv_tokens, spec.state_slots(decoder.weights.dtype)
         self._allocate_pool(kv_tokens)
         # For the points in `keep_states`: the stream of the position in each slot, which lasts as long as its KV.
         self.states: dict[int, Tensor] = {}
@@ -68,12 +75,14 @@ class Runner:
             codes=ints((len(spec.layers) + 2) * rows),
             tap_vectors=floats(max(TAP_VECTORS_A_ROW * rows, 1), spec.hidden),
             plan=Plan(partials=ops.graph_partials),
+            walks=ints(WALK_WORDS_A_ROW * rows if self.state_slots else 0),
         )
         self._graphs: dict[Hashable, Callable[[], Any]] = {}  # in order of last use
 
     def keep_states(self, points: Iterable[int]) -> None:
         """Call it before any step has run."""
-        shape, dtype = (self._kv_tokens, self.decoder.spec.hidden), self.decoder.weights.dtype
+        # One more line, for rows with the slot -1.
+        shape, dtype = (self._kv_tokens + 1, self.decoder.spec.hidden), self.decoder.weights.dtype
         self.states = {point: torch.empty(shape, dtype=dtype, device=self.device) for point in points}
 
     @property
@@ -100,9 +109,18 @@ class Runner:
 
     def _allocate_pool(self, slots: int) -> None:
         spec = self.decoder.spec
-        shape = (len(spec.layers), 2, spec.kv_heads, slots, spec.head_dim)
-        self.kv = self.ops.allocate(shape, self.decoder.weights.dtype, self.device)
-        self._layer_kv = self.kv.unbind()
+        layers, *state = spec.state_shape
+        shape = (len(spec.layers) - layers, 2, spec.kv_heads, slots, spec.head_dim)
+        kv = self.ops.allocate(shape, self.decoder.weights.dtype, self.device)
+        sizes = layers, snapshot_count(slots, self.state_slots), *state
+        snapshots = self.ops.allocate([math.prod(sizes)], torch.float32, self.device) if layers else kv.new_empty(0)
+        self.kv, self.snapshots = kv, snapshots.view(sizes)
+        self.caches = self.by_layer(self.kv, self.snapshots)
+
+    def by_layer(self, kv: Tensor, snapshots: Tensor) -> list[Tensor]:
+        """Each layer's part of the one or the other."""
+        keys, states = iter(kv), iter(snapshots)
+        return [next(states if layer.delta_net else keys) for layer in self.decoder.spec.layers]
 
     def run(self, batch: Batch, previous: Step | None = None) -> Step:
         """Launch a step. Nothing here waits for the device."""
@@ -115,8 +133,8 @@ class Runner:
             self._feed(staged.words, batch.fed, previous.tokens)
 
         staging_seconds = time.perf_counter() - called
-        forward = partial(self.forward, staged, shape, self.ops, self._layer_kv)
-        step = self.graph(shape, partial(self.ops.capture, forward)) if staged is self.static else forward
+        forward = partial(self.forward, staged, shape, self.ops, self.caches)
+        step = self.graph(shape, partial(self._capture, forward)) if staged is self.static else forward
         began = Mark(self.device)
         streams, logits = step()
         slots = staged.words[2 * shape.rows :][: len(batch)].long() if self.states else None
@@ -125,11 +143,21 @@ class Runner:
         layout = partial(self.unpack, staged, shape)
         return Step(self.ops, streams, logits[: len(batch.outputs)], len(batch), began, staging_seconds, layout)
 
+    def _capture(self, forward: Callable[[], Outputs]) -> Callable[[], Outputs]:
+        """A GPU runs a step in order to capture it. That run takes no walks, or states would advance twice."""
+        groups = self.static.walks[:1].clone()
+        self.static.walks[:1] = 0
+        step = self.ops.capture(forward)
+        self.static.walks[:1] = groups
+        return step
+
     def stage(self, batch: Batch, points: Points, graph_rows: int) -> tuple[Staged, Shape]:
         """Send a batch to the device: into `static` if it has at most `graph_rows` rows, and fits there."""
         static = self.static
         captured = len(batch) <= graph_rows and sum(map(len, batch.tables)) <= len(static.table)
-        captured = captured and len(batch.taps) <= len(static.tap_vectors)
+        walks = pack_walks(batch.walks) if self.state_slots else NO_SLOTS
+        assert not self.state_slots or len({row for walk in batch.walks for row in walk.rows}) == len(batch)
+        captured = captured and len(batch.taps) <= len(static.tap_vectors) and len(walks) <= len(static.walks)
         sizes = self.ops.bucket(len(batch), len(batch.outputs)) if captured else (len(batch), len(batch.outputs))
         shape = Shape(*sizes, points)
         table, fields = batch.pack(shape.rows)
@@ -152,6 +180,7 @@ class Runner:
             ints(self._codes(batch, shape, fields[1]), static.codes) if has_codes else static.codes,
             floats(batch.taps.vectors, static.tap_vectors),
             plan,
+            ints(walks, static.walks) if len(walks) else static.walks,
         )
         return static if captured else staged, shape
 
@@ -190,9 +219,8 @@ class Runner:
         _, positions, slots, starts, shared = staged.words[: 5 * rows].view(5, rows)
         codes = staged.codes[: (bool(self.short_length) + len(shape.points)) * rows].view(-1, rows)
         rotations, codes = (codes[0], codes[1:]) if self.short_length else (None, codes)
-        layout = Layout(
-            positions, slots, starts, shared, staged.table, staged.plan, staged.words[6 * rows :], rotations
-        )
+        plan = staged.plan, staged.words[6 * rows :]
+        layout = Layout(positions, slots, starts, shared, staged.table, *plan, rotations, staged.walks)
         return layout, {point: line for (point, _), line in zip(shape.points, codes, strict=True)}
 
     def layout_for(self, layer: int, layout: Layout) -> Layout:
@@ -202,9 +230,8 @@ class Runner:
     def forward(self, staged: Staged, shape: Shape, ops: Ops, caches: Sequence[Tensor]) -> Outputs:
         weights, (layout, lines), streams = self.decoder.weights, self.unpack(staged, shape), {}
 
-        def attend(index: int, layer: Attention, x: Tensor) -> Tensor:
-            rows = self.layout_for(index, layout)
-            return ops.attention(ops.qkv(x, layer, caches[index], rows), layer, caches[index], rows)
+        def attend(index: int, mixer: Mixer, x: Tensor) -> Tensor:
+            return mix(ops, x, mixer, caches[index], self.layout_for(index, layout))
 
         def tap(point: int, x: Tensor, stream: Tensor, norm: Norm | None) -> None:
             if point in lines:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from latentfuse.runtime.kv.snapshots import Snapshots, snapshot_count
 from latentfuse_kernels.arguments import Ints
 
 NO_SLOTS: Ints = np.zeros(0, np.int32)
@@ -22,8 +23,9 @@ class Allocation:
 class SlotAllocator:
     """A pool of slots in which any context that no request is reading can be evicted, least recently used first."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, state_slots: int = 0) -> None:
+        """`state_slots` is the size of a sequence's recurrent states, in slots, if the model has any."""
+        self.size, self._state_slots = size, state_slots
         # All that have slots, in order of last use. `clear` relies on that at every moment when Ctrl-C can come.
         self._resident: OrderedDict[Allocation, None] = OrderedDict()
         # Filled by the garbage collector, at any moment and on any thread.
@@ -42,6 +44,7 @@ class SlotAllocator:
         # A stack with the lowest slots on top, so that a lazily committed pool touches few pages.
         self._stack = np.arange(self.size - 1, -1, -1, dtype=np.int32)
         self._free = self.size
+        self.snapshots = Snapshots(snapshot_count(self.size, self._state_slots)) if self._state_slots else None
 
     @property
     def free(self) -> int:
@@ -67,6 +70,8 @@ class SlotAllocator:
     def give(self, slots: Ints | list[int]) -> None:
         self._stack[self._free : self._free + len(slots)] = slots[::-1]
         self._free += len(slots)
+        if self.snapshots and len(slots):
+            self.snapshots.drop(slots)
 
     def pin(self, allocation: Allocation) -> None:
         self._resident[allocation] = None

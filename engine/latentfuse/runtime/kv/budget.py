@@ -51,7 +51,12 @@ def pool_size(
     spec, device = checkpoint.decoder.spec, checkpoint.device
     values = spec.kv_values + (drafter.kv_values if drafter else 0)
     token_bytes, free = values * checkpoint.dtype.itemsize, free_bytes(device)
+    if state_slots := spec.state_slots(checkpoint.dtype):
+        token_bytes += spec.kv_values * checkpoint.dtype.itemsize  # a slot's share of the snapshots
+    least = f"one context's recurrent states need a pool of {state_slots:,} slots ({_mib(state_slots * token_bytes)})"
     if kv_tokens is not None:
+        if kv_tokens < state_slots:
+            raise ValueError(f"kv_tokens={kv_tokens:,} is too small, as {least}; raise it, or leave it out")
         if kv_tokens * token_bytes > free:
             need = f"kv_tokens={kv_tokens:,} would take {_gib(kv_tokens * token_bytes)} but {_gib(free)} is free"
             raise MemoryError(f"{need} on {device}; lower it, or leave it out")
@@ -66,9 +71,15 @@ def pool_size(
         workspace += 4 * checkpoint.ops.graph_partials * spec.heads * spec.head_dim * 4
         budget = free - torch.cuda.mem_get_info(device)[1] * (1 - gpu_memory_utilization) - workspace
         way_out = "raise gpu_memory_utilization, or set kv_tokens"
+    if state_slots and budget < state_slots * token_bytes:
+        raise MemoryError(f"{_mib(max(budget, 0))} is left on {device}, but {least}; free some, {way_out}")
     if budget < 64 * token_bytes:
         raise MemoryError(f"{_gib(max(budget, 0))} is left on {device} for the KV pool; free some, {way_out}")
-    return min(int(budget // token_bytes), FULL_CONTEXTS * spec.context_length)
+    return min(int(budget // token_bytes), FULL_CONTEXTS * max(spec.context_length, state_slots))
+
+
+def _mib(size: float) -> str:
+    return f"{size / 2**20:,.2f} MiB"
 
 
 def _gib(size: float) -> str:

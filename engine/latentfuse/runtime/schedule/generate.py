@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,7 +13,7 @@ from latentfuse.model.checkpoint import Checkpoint
 from latentfuse.question import FinishReason, Output
 from latentfuse.runtime.execute.batch import Batch, RuleCall
 from latentfuse.runtime.execute.step import Step
-from latentfuse.runtime.kv.context import Context
+from latentfuse.runtime.kv.context import Context, Inputs
 from latentfuse.runtime.kv.edits import Edit, Reading
 from latentfuse.runtime.kv.sequence import GrowingSequence, runs
 from latentfuse.runtime.schedule.decoding import Decoding
@@ -116,6 +116,12 @@ class Generate(Request[Output]):
         lost = max(len(self._rows.inputs) - 1 - self._rows.computed, 0)  # rows to compute again after a preemption
         return lost + min(self.decoding.max_new_tokens - len(self.token_ids), GROWTH)
 
+    def _pieces(self, first: int) -> Iterator[tuple[int, Inputs, Sequence[Edit]]]:
+        yield from super()._pieces(first)
+        first = max(first, self._rows.start)
+        for offset, inputs in runs(self._rows.inputs[first - self._rows.start :]):
+            yield first + offset, inputs, self._edits
+
     def _schedule_own(self, batch: Batch) -> bool:
         rows, decoding = self._rows, self.decoding
         if len(self.token_ids) + len(self._pending) >= decoding.max_new_tokens or not batch.output_room:
@@ -124,6 +130,8 @@ class Generate(Request[Output]):
             return True
         if max(self.length, rows.end + 1) > self._longest:
             self.outgrown = not self._pending
+            return True
+        if not self._catch_up(batch, rows.slots) or not batch.output_room:  # accepted drafts are not in a state yet
             return True
         first = rows.computed
         slots = rows.take(min(max(len(rows.inputs) - first, 1), batch.room))
@@ -174,7 +182,9 @@ class Generate(Request[Output]):
         for first, last in tree.branches():
             path, tokens = np.array([slots[node] for node in tree.path(last)], np.int32), tree.tokens[first : last + 1]
             shared = len(trunk) + tree.depths[first] - 1  # in depth-first order, the row before has its ancestors
-            batch.add(tokens, np.concatenate([trunk, path]), len(tokens), shared, self._edits, self.context.long)
+            table = np.concatenate([trunk, path])
+            batch.add(tokens, table, len(tokens), shared, self._edits, self.context.long)
+            self._walk(batch, len(tokens), table, advances=False)
         for reading in self.readings:
             if reading.wants(len(trunk), len(trunk) + len(tree)):
                 batch.taps.read(reading.site.point)

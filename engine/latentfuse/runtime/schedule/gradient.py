@@ -16,6 +16,7 @@ from latentfuse.runtime.execute.gradient import GradientRunner, Pass
 from latentfuse.runtime.execute.modes import AUTOGRAD
 from latentfuse.runtime.execute.pressure import is_out_of_memory
 from latentfuse.runtime.execute.step import Step, to_device
+from latentfuse.runtime.execute.walks import NONE, Walk
 from latentfuse.runtime.kv.context import Context
 from latentfuse.runtime.schedule.differentiable import Differentiable
 from latentfuse.runtime.schedule.request import Request
@@ -46,10 +47,9 @@ class _Differentiated(Request[Result]):
 
     def _forward(self, group: Sequence[_Differentiated[Any]], slots: Ints | None) -> Pass:
         """The group's rows have these `slots` of the pool or, with None, stand beside a copy of their contexts' KV."""
-        tables, kv, rows = [it._table for it in group], None, sum(it._call.rows for it in group)
+        tables, used, rows = [it._table for it in group], None, sum(it._call.rows for it in group)
         if slots is None:
-            pool, used = self._runner.runner.kv, np.unique(np.concatenate(tables))
-            kv = pool.index_select(3, to_device(np.pad(used, (0, rows)), pool.device))
+            used = np.unique(np.concatenate(tables))
             tables = [used.searchsorted(table).astype(np.int32) for table in tables]
             slots = np.arange(len(used), len(used) + rows, dtype=np.int32)
         batch = Batch(rows, rows)
@@ -58,17 +58,32 @@ class _Differentiated(Request[Result]):
             request.rows_run += request._call.rows
             for number, inputs in enumerate(candidates.rows):
                 own = np.concatenate([table, slots[len(batch) :][: len(inputs)]])
-                request._add(batch, inputs, own, candidates.edits_of(number), len(inputs))
+                request._add(batch, inputs, own, candidates.edits_of(number), len(inputs), advances=False)
             for site in candidates.reads:
                 batch.taps.read(site.point)
-        return self._runner.run(batch, min(it._call.lowest for it in group), max(it.reserve for it in group), kv)
+        caches = None if used is None else self._copy_caches(np.pad(used, (0, rows)), batch.walks)
+        return self._runner.run(batch, min(it._call.lowest for it in group), max(it.reserve for it in group), caches)
+
+    def _copy_caches(self, slots: Ints, walks: list[Walk]) -> list[Tensor]:
+        """Those slots of the pool, and the snapshots that the walks load, which are then numbered anew."""
+        runner, loads = self._runner.runner, sorted({walk.load for walk in walks} - {NONE})
+        for walk in walks:
+            walk.load = NONE if walk.load == NONE else loads.index(walk.load)
+        kv = runner.kv.index_select(3, to_device(slots, runner.device))
+        return runner.by_layer(
+            kv, runner.snapshots.index_select(1, to_device(np.array(loads, np.int32), runner.device))
+        )
 
 
 class DifferentiableScore(_Differentiated[Scores]):
     """Scores whose graph leads back to the caller's tensors. It has its own KV, so backward can run at any time."""
 
+    def _schedule_own(self, batch: Batch) -> bool:
+        self._catch_up(batch, self._table)
+        return True
+
     def launched(self, step: Step | None) -> None:
-        if not self._unfilled:
+        if not self._unfilled and self._has_state(self._table):
             self.finish(AUTOGRAD.call(self._call.tracked_scores, self._forward([self], None)))
 
 
@@ -87,8 +102,9 @@ class Gradient(_Differentiated[tuple[Tensor, list[Tensor]]]):
         return super().forget()
 
     def _schedule_own(self, batch: Batch) -> bool:
-        self._peers = self._ready.setdefault(batch, [])
-        self._peers.append(self)
+        if self._catch_up(batch, self._table):
+            self._peers = self._ready.setdefault(batch, [])
+            self._peers.append(self)
         return True
 
     def launched(self, step: Step | None) -> None:

@@ -9,6 +9,9 @@ class Prefill(Request[None]):
 
     phase = "prefill"
 
+    def _forks(self) -> set[int]:
+        return super()._forks() | {len(self.context) - 1}  # a generation computes the last row itself
+
     def launched(self, step: Step | None) -> None:
         super().launched(step)
         if not self._unfilled:

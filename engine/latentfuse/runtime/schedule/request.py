@@ -1,6 +1,6 @@
 """The life cycle of everything that the scheduler runs."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -11,6 +11,7 @@ from latentfuse.runtime.execute.step import Step
 from latentfuse.runtime.kv.allocator import NO_SLOTS
 from latentfuse.runtime.kv.context import Context, Inputs
 from latentfuse.runtime.kv.edits import Edit, Reading
+from latentfuse.runtime.kv.snapshots import Cursor
 from latentfuse_kernels.arguments import Ints
 
 Result = TypeVar("Result")
@@ -32,6 +33,7 @@ class Request(Generic[Result]):
         self._lineage = context.lineage()
         self._table = NO_SLOTS  # the context's slots, while admitted
         self._unfilled: list[tuple[Context, int]] = []  # the part of the lineage that has rows to compute
+        self._state: Cursor | None = None  # while admitted, in a model with recurrent states
         self._due: list[tuple[Reading, int, int, int]] = []  # what the next step gives them: row, first, end position
 
     def __await__(self) -> Generator[Self, Result, Result]:
@@ -55,6 +57,8 @@ class Request(Generic[Result]):
 
     def admit(self, headroom: int) -> bool:
         """Pin the context and give it slots, if `headroom` more are then left."""
+        if (snapshots := self.allocator.snapshots) and not snapshots.has_room:
+            return False
         for node, _ in self._lineage:
             self.allocator.pin(node.allocation)
         missing = [max(used - len(node.allocation.slots), 0) for node, used in self._lineage]
@@ -66,10 +70,13 @@ class Request(Generic[Result]):
                 node.allocation.slots = np.concatenate([node.allocation.slots, self._take(count)])
         self._table = np.concatenate([NO_SLOTS, *(node.allocation.slots[:used] for node, used in self._lineage)])
         self._unfilled = [(node, used) for node, used in self._lineage if node.allocation.computed < used]
+        self._state = Cursor(snapshots, self._forks()) if snapshots else None
         return True
 
     def release(self) -> None:
         """Give up the pool, keeping what is needed to go on later."""
+        if self._state:
+            self._state.release()
         self.allocator.give(self.forget())
         self._unpin()
 
@@ -95,7 +102,7 @@ class Request(Generic[Result]):
             first = node.allocation.computed
             if first >= used:
                 del self._unfilled[0]
-            elif not batch.room:
+            elif not self._catch_up(batch, self._table[: node.start + first]) or not batch.room:
                 return True
             else:
                 # A step writes all its KV before it attends, so later rows of the batch can read these.
@@ -112,7 +119,41 @@ class Request(Generic[Result]):
     def _schedule_own(self, batch: Batch) -> bool:
         return True
 
-    def _add(self, batch: Batch, inputs: Inputs, table: Ints, edits: Sequence[Edit], outputs: int = 0) -> None:
+    def _forks(self) -> set[int]:
+        """The positions from which other requests are likely to go on."""
+        return {node.start + used for node, used in self._lineage}
+
+    def _pieces(self, first: int) -> Iterator[tuple[int, Inputs, Sequence[Edit]]]:
+        """The runs of its sequence's inputs from position `first` on, each with its position and its edits."""
+        for node, used in self._lineage:
+            if (skipped := max(first - node.start, 0)) < used:
+                yield node.start + skipped, node.inputs[skipped:used], node.edits
+
+    def _has_state(self, table: Ints) -> bool:
+        """Whether rows can follow the computed slots `table` at once. With no recurrent states, they always can."""
+        return self._state is None or self._state.seek(table)
+
+    def _catch_up(self, batch: Batch, table: Ints) -> bool:
+        """As `_has_state`, after adding again as many of the rows since the nearest snapshot as fit."""
+        if self._state is None or self._state.seek(table):
+            return True
+        for start, inputs, edits in self._pieces(self._state.position):
+            if (count := min(len(inputs), len(table) - start, batch.room)) <= 0:
+                break
+            batch.repeated += (rows := range(len(batch), len(batch) + count))
+            batch.add(inputs[:count], table[: start + count], edits=edits, long=self.context.long)
+            self._state.advance(batch.walks, rows, table[: start + count])
+        return self._state.position == len(table)
+
+    def _walk(self, batch: Batch, count: int, table: Ints, advances: bool) -> None:
+        """Take the state through the batch's last rows. Unless it `advances`, they leave no mark on it."""
+        if self._state:
+            walk = self._state.advance if advances else self._state.branch
+            walk(batch.walks, range(len(batch) - count, len(batch)), table)
+
+    def _add(
+        self, batch: Batch, inputs: Inputs, table: Ints, edits: Sequence[Edit], outputs: int = 0, advances: bool = True
+    ) -> None:
         """Add the last rows of the sequence whose slots are `table`, and note which of them are to be read."""
         first, end = len(table) - len(inputs), len(table)
         for reading in self.readings:
@@ -120,6 +161,7 @@ class Request(Generic[Result]):
                 self._due.append((reading, len(batch), first, end))
                 batch.taps.read(reading.site.point)
         batch.add(inputs, table, outputs, edits=edits, long=self.context.long)
+        self._walk(batch, len(inputs), table, advances)
 
     def _take(self, count: int) -> Ints:
         slots = self.allocator.take(count)

@@ -67,16 +67,21 @@ class Score(Request[Scores]):
         return super().rows_wanted() + self._total - self._scheduled
 
     def _schedule_own(self, batch: Batch) -> bool:
+        if self._scheduled % self.reserve == 0 and not self._catch_up(batch, self._table):
+            return True
         candidates, self._first_row, self._first_output = self._candidates, len(batch), len(batch.outputs)
         while batch.output_room and self._scheduled < self._total:
             number, first = divmod(self._scheduled, self.reserve)
             if first == 0:
+                if not self._has_state(self._table):
+                    break
                 if not self.allocator.has_room(self.reserve):
                     return self._scheduled > self._collected
                 self._held.append(self._take(self.reserve))
             last = min(self.reserve, first + batch.output_room)
             table = np.concatenate([self._table, self._held[-1][:last]])
-            self._add(batch, candidates.rows[number, first:last], table, candidates.edits_of(number), last - first)
+            inputs, edits = candidates.rows[number, first:last], candidates.edits_of(number)
+            self._add(batch, inputs, table, edits, last - first, advances=last < self.reserve)
             for site in candidates.reads:
                 batch.taps.read(site.point)
             self._scheduled += last - first

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentfuse_kernels.gpu.matmul import MAX_SEGMENTS, load_sum
+from latentfuse_kernels.gpu.matmul import MAX_SEGMENTS
+from latentfuse_kernels.gpu.parts import add_parts
 from latentfuse_kernels.gpu.target import Target
 from latentfuse_kernels.matrix import Matrix
 
@@ -40,20 +41,6 @@ def _back_project(
     tl.store(out_ptr + (part * M + m) * N + n, total * scale, (m < M) & (n < N))
 
 
-@triton.jit(do_not_specialize=["size", "parts"])
-def _add_parts(
-    parts_ptr: tl.tensor, out_ptr: tl.tensor, size: tl.tensor, parts: tl.tensor, BLOCK: tl.constexpr
-) -> None:
-    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out_ptr + places, load_sum(parts_ptr + places, places < size, size.to(tl.int64), parts), places < size)
-
-
-def add_parts(parts: Tensor) -> Tensor:
-    out = parts.new_empty(parts.shape[1:])
-    _add_parts[(triton.cdiv(out.numel(), 512),)](parts, out, out.numel(), len(parts), BLOCK=512)
-    return out
-
-
 def back_project(x: Tensor, weight: Matrix, target: Target) -> Tensor:
     m, k, n = len(x), len(weight), weight.inputs
     tiles, depth = triton.cdiv(n, COLUMNS), 32 if weight.data.itemsize == 4 else 64
@@ -70,4 +57,4 @@ def back_project(x: Tensor, weight: Matrix, target: Target) -> Tensor:
         BLOCK_K=depth,
         num_stages=4 if rows < 64 else 3,
     )
-    return out[0] if parts == 1 else add_parts(out)
+    return out[0] if parts == 1 else add_parts(out, target)

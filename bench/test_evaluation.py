@@ -1,6 +1,7 @@
 """What a run costs apart from the model: loading, grading, recording and reporting."""
 
 import json
+import random
 import re
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import pytest
 
 from latentfuse.cli import main
 from latentfuse.evaluation import Problem, grade
+from latentfuse.evaluation.run.folder import COMPUTE, stored_methods
 
 REASONING = "First we add 12 and 30, which makes 42. Then we halve that, since $x = 2y$.\n" * 10
 
@@ -76,6 +78,41 @@ def test_time_and_memory_grow_linearly(figures, tmp_path):
         small, large = found.values()
         growth = {f"{name}_growth_for_10x": large[name] / small[name] for name in large}
         return large | growth | {"ms_a_question": (large["run_s"] + large["report_s"]) / 140}
+
+    figures(measure)
+
+
+def synthetic_study(count, folder):
+    """`count` records: half of them plain answers with subjects, and half with eight samples each."""
+    draws, quiz = random.Random(0), folder.with_suffix(".csv")
+    quiz.write_text("question,answer\nWhat is 1?,1\n")
+    fields = {"response": REASONING[:200], "finish_reason": "stop", "output_tokens": 60, "generated_tokens": 60}
+    fields |= {"seconds": 1.0, "phases": {}, "trace": {}} | dict.fromkeys(COMPUTE, 30)
+    replay(lambda _: fields, folder, "--dataset", quiz, "--method", "cot,self-consistency")
+    for [stored] in stored_methods(folder):
+        [first], voting = stored.records(), stored.path.name != "cot"
+        stored.update_results(question_count=count // 2)
+        with open(stored.samples, "w") as file:
+            for n in range(count // 2):
+                votes = [draws.randrange(4) for _ in range(8 * voting)]
+                sample = {"response": REASONING[:200], "finish_reason": "stop", "answer": "1", "flops": 3}
+                samples = [sample | {"vote": votes.index(it), "correct": it == 0} for it in votes]
+                own = {"id": str(n), "index": n, "subject": str(n % 57), "correct": n % 3 == 0, "samples": samples}
+                print(json.dumps(first | own), file=file)
+
+
+def test_a_study_s_report_grows_linearly(figures, tmp_path):
+    def measure():
+        found = {}
+        for count in (10_000, 100_000):
+            synthetic_study(count, folder := tmp_path / str(count))
+            for name, words in (("page", []), ("csv", ["--format", "csv"])):
+                began = time.perf_counter()
+                subprocess.run(
+                    [sys.executable, "-m", "latentfuse", "report", folder, *words], capture_output=True, check=True
+                )
+                found[f"{name}_{count}_s"] = time.perf_counter() - began
+        return found
 
     figures(measure)
 

@@ -4,6 +4,7 @@ released/ is never written again. Commit 6b9612c made its run/ with `latentfuse 
 in /tmp/released, from the tiny random model and weaver beside it.
 """
 
+import csv
 import json
 import shutil
 from pathlib import Path
@@ -35,6 +36,22 @@ def test_it_is_reported_and_graded_again(capsys):
     assert "Warning" not in capsys.readouterr().out
     assert records("latentevolve") == stored
     assert Path("run/report.html").read_text("utf-8").count('"response"') == 3 * 7
+
+
+def test_its_tables_have_the_new_columns_empty(capsys):
+    assert main(["report", "run", "--format", "csv"]) == 0
+    rows = [(it["n"], it["flops"], it["pass_at_k"]) for it in csv.DictReader(capsys.readouterr().out.splitlines())]
+    assert rows == [("7", "", "")] * 3
+
+
+def test_it_gains_questions(capsys):
+    with open("questions.csv", "a") as file:
+        file.write("What is 1 + 8?,9\n")
+    stored = records("latentevolve")
+    assert main([*RESUME, "--set", "placeholder=none", "significance=none"]) == 0
+    *old, new = records("latentevolve")
+    assert old == stored and new["flops"] > 0
+    assert "compute is counted for 1 of its 8 answers" in capsys.readouterr().out
 
 
 def test_it_resumes_to_the_same_answers_or_is_refused_by_a_setting_s_name(capsys):

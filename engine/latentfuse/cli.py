@@ -131,6 +131,7 @@ def report(arguments: Namespace) -> int:
     from latentfuse.evaluation.report.page import write_page
 
     comparison, page = Report(arguments.folders, arguments.baseline), arguments.html
+    written = save_figures(comparison, arguments.figures) if arguments.figures else []
     if arguments.format:  # standard output then holds the tables alone
         print(FORMATS[arguments.format](comparison), end="")
         for warning in comparison.warnings():
@@ -139,7 +140,6 @@ def report(arguments: Namespace) -> int:
         comparison.show()
         print()
         page = page or arguments.folders[0] / "report.html"
-    written = save_figures(comparison, arguments.figures) if arguments.figures else []
     if page:
         write_page(comparison, page)
     for path in [*written, page] if page else written:

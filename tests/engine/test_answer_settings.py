@@ -97,6 +97,20 @@ def test_after_the_budget_the_answer_is_the_model_s_own(engine):
     assert plain.token_ids == budgeted.token_ids  # no thought was opened
 
 
+@pytest.mark.parametrize(
+    ("said", "budget", "text"),
+    [("<think>abcdefg", 9, "<think>ab"), ("<think>abcdefg", 0, "<think>"), ("<think></think>", 15, None)],
+)
+def test_a_thought_that_the_model_opens_itself(engine, said, budget, text):
+    script = engine.chat.encode(said + "." * 20)
+
+    def say(tokens, logits):
+        logits[script[len(tokens)]] = 1e4
+
+    [output] = engine.generate("Go", 24, process=say, thinking_budget=budget)
+    assert output.text == (f"{text}\n</think>\n\n" if text else said).ljust(24, ".")
+
+
 def test_a_written_verdict_stays_greedy(engine):
     verdicts = []
 

@@ -46,6 +46,7 @@ MISTAKES = [
     ("run --level-column levl", "no column 'levl'"),
     ("sweep --dev 2", "needs a grid"),
     ("sweep --grid steps=1,2", "needs --dev"),
+    ("sweep --dev 2 --grid lr=1,2 --baseline cot,ltpo", "one method"),
     ("sweep --dev 8 --grid steps=1,2", "leaves none of the 8"),
     ("sweep --dev 2 --grid steps", "lacks a value"),
     ("sweep --dev 2 --grid step=1,2", "--grid step=1: step is not a setting"),

@@ -78,7 +78,7 @@ def test_examples_do_as_the_instruction_says(tmp_path):
 
 
 def test_bad_examples_are_refused(run, tmp_path, capsys):
-    (bare := tmp_path / "bare.csv").write_text("question,answer\nOne?,1\nTwo?,\n")
+    (bare := tmp_path / "bare.csv").write_text("question,answer,solution\nOne?,1,\nTwo?,#DIV/0!,Count them.\n")
     questions = quiz(tmp_path / "quiz.csv", 70)
     for words, message in (
         (["--examples", bare], "line 3: the example has no answer"),
@@ -106,9 +106,9 @@ def test_a_conversation_is_asked_whole(run, tmp_path):
 
 def test_subjects_and_levels_come_from_columns_or_from_files(tmp_path):
     (tmp_path / "art.csv").write_text("question,answer,Difficulty,kind\nA?,1,2.0,x\nB?,2,,y\n")
-    (tmp_path / "mixed.csv").write_text("question,answer,category,kind\nC?,1,Law,z\n")
+    (tmp_path / "mixed.csv").write_text("question,answer,category,kind\nC?,1,Law,X\n")
     assert [(it.subject, it.level) for it in load_questions(tmp_path)] == [("art", "2"), ("art", None), ("Law", None)]
-    assert [it.subject for it in load_questions(tmp_path, subject_column="kind")] == ["x", "y", "z"]
+    assert [it.subject for it in load_questions(tmp_path, subject_column="kind")] == ["x", "y", "x"]
     assert {it.subject for it in load_questions(tmp_path, subject_column="")} == {None}
 
 
@@ -184,6 +184,8 @@ def test_a_sweep_tunes_on_the_first_questions_and_reports_the_rest(run, loads, c
     assert main([*words, "--limit", "6"]) == 0
     assert len(run.records("cot")) == 3
     assert main([*words, "--dev", "2"]) == 2 and len(loads) == 2
+    assert main(sweep(run, "--grid", "until=1,5,3,0")) == 0
+    assert "the best of 4 settings" in " ".join(capsys.readouterr().out.split())
     assert main(sweep(run, "--grid", "until=1,5")) == 2
     assert "To test the new choice here, move" in capsys.readouterr().err
 

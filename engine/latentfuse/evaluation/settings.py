@@ -156,5 +156,7 @@ class SweepSettings(Options):
         super().__post_init__()
         if not self.grid:
             raise InputError("a sweep needs a grid, such as --grid lr=0.01,0.04 --grid steps=5,10")
+        if not re.fullmatch(r"[^,\s]+", self.baseline):
+            raise self._refusal("baseline", "one method, such as cot")
         if self.dev is None:
             raise InputError("a sweep needs --dev N, the number of questions to tune on")

@@ -36,7 +36,7 @@ def load_examples(
         if instruction is None and problem.gold and not boxed(reply):  # an example must do as the instruction says
             reply = f"{_GSM8K_MARKS.sub('', reply)}\n\nThe final answer is \\boxed{{{problem.gold}}}.".lstrip()
         if not (reply := reply or problem.gold or ""):
-            raise InputError(f"{place}: the example has no answer; give it one, or a column such as solution")
+            raise InputError(f"{place}: the example has no answer that can be read; give it one, or remove the row")
         asked = Question(problem.text, problem.choices, instruction=instruction)
         turns += [*problem.history, ("user", asked.prompt), ("assistant", reply)]
     return tuple(turns)
@@ -59,9 +59,11 @@ def _solved(settings: DataSettings) -> Iterator[tuple[str, Problem, str]]:
 
 
 def _reply(problem: Problem, row: dict[str, Any], columns: Columns) -> str:
-    """The working as the file has it, or "" if it has only the gold."""
+    """The working as the file has it, or "" if it has only the gold, or if its gold is missing or damaged."""
     closing = (chat_turns(row.get(columns.question), columns.question) or [])[-1:]
     cells = [text for role, text in closing if role == "assistant"] + [row.get(name) for name in REPLY_COLUMNS]
     cells += [] if problem.choices else [columns.gold(row)]
     texts = (text_of(cell, "the reply") for cell in cells if isinstance(cell, str))
-    return next((text for text in texts if text != problem.gold and len(text.split()) > 1), "")
+    reply = next((text for text in texts if text != problem.gold and len(text.split()) > 1), "")
+    lost = problem.gold is None and columns.golds and not boxed(reply) and reply != columns.gold(row)
+    return "" if lost else reply

@@ -53,7 +53,17 @@ def load_questions(dataset: str | os.PathLike[str] | None = None, **options: Any
                 unique = f"{name}#{uses[name]}"
             uses[unique] += 1
             problems.append(replace(problem, id=unique, subject=problem.subject or (file if by_file else None)))
-    return _select(problems, settings)
+    return _select(_spelled_alike(problems), settings)
+
+
+def _spelled_alike(problems: list[Problem]) -> list[Problem]:
+    """Subjects and levels that differ only in their letter case take the first spelling."""
+    for kind in ("subject", "level"):
+        first: dict[str, Any] = {}
+        for at, problem in enumerate(problems):
+            if (name := getattr(problem, kind)) and (usual := first.setdefault(name.casefold(), name)) != name:
+                problems[at] = replace(problem, **{kind: usual})
+    return problems
 
 
 def several(dataset: str | None) -> list[str | None]:

@@ -205,7 +205,7 @@ class Report:
                 missing = tally.results["question_count"] - summary["graded"]
                 yield f"{tally.label}: {missing:,} of the questions have no gold answer, and are left out of accuracy."
             if 0 < (counted := tally.totals["counted"]) < summary["finished"]:
-                yield f"{tally.label}: its compute is that of {counted:,.0f} answers; the earlier ones have none."
+                yield f"{tally.label}: compute is counted for {counted:,.0f} of its {summary['finished']:,} answers."
             if unreadable := tally.totals["unreadable_verdicts"]:
                 yield f"{tally.label}: {unreadable:,.0f} written verdicts said neither Yes nor No, which is no pass."
             for change in dict.fromkeys(change for run in tally.runs for change in run.get("accepted_changes", ())):

@@ -41,7 +41,7 @@ class Curve:
         return self.majorities[low] + (self.majorities[high] - self.majorities[low]) * (k - low) / (high - low)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=16_384)
 def _scores(ballots: tuple[Ballot, ...]) -> tuple[dict[int, float], dict[int, float]]:
     """Any k samples in a row are a fair draw of k, so maj@k is the mean over several starts, going round."""
     count, wrong = len(ballots), sum(not right for _, right in ballots)

@@ -191,6 +191,7 @@ class Run:
             sources = {"model": self._model, **method_sources(job.method, len(self.problems))}
             digests = {kind: self.digests.of(source) for kind, source in sources.items() if source}
             known: dict[str, Any] = {"settings": job.results["settings"], "fingerprints": digests}
+            known |= {"tuning": job.results["tuning"]} if "tuning" in job.results else {}  # its grid may have grown
             if any(job.folder.records()):
                 stored, changes = job.folder.results(), resuming.changes(job.folder, known, sources)
                 known["fingerprints"] = stored.get("fingerprints", {}) | digests  # some may be out of reach for now

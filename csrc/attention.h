@@ -19,6 +19,9 @@ struct Attender {
     float* const fresh = merged + TASK_ROWS * group * size;
     Packed<W>* const queries = reinterpret_cast<Packed<W>*>(fresh + TASK_ROWS * group * size);
     float* const spare = fresh + 2 * TASK_ROWS * group * size;
+    static constexpr bool PAIRS = sizeof(Packed<W>) < sizeof(float);
+    const bool paneled = PAIRS && head_dim == width;
+    mutable KeyPanels<W> panels{reinterpret_cast<char*>(spare)};
 
     const float* query(Int row, Int head, Int g) const {
         return op.q + (row * op.cache.heads + head * group + g) * head_dim;
@@ -29,7 +32,7 @@ struct Attender {
     bool sees(Int row, Int block) const { return first_block(row) <= block && block < end_block(row); }
 
     void pack(Int first, Int rows, Int head) const {
-        for (Int m = 0; m < rows; ++m)
+        for (Int m = 0; m < rows && !paneled; ++m)
             for (Int tile = 0; tile < tiles.groups; ++tile)
                 for (Int g = 0, lead = tiles.first(tile); g < tiles.size(tile); ++g)
                     pack_row<W>(query(first + m, head, lead + g), head_dim, tiles.size(tile),
@@ -89,9 +92,44 @@ struct Attender {
         Int head, first, rows, block, end;
     };
 
+    // The partials of up to `most` rows from `first`, as long as each one's keys begin with those of the one before.
+    Int attend_paneled(Int first, Int most, Int head, Int block, float* partials, KeyFetcher<W>& fetcher) const {
+        Keys<W> keys = keys_of(first, head, block);
+        Int rows = 1, seen[TASK_ROWS] = {keys.count};
+        for (; rows < most; seen[rows++] = keys.count) {
+            const Keys<W> next = keys_of(first + rows, head, block);
+            if (next.count < keys.count) break;
+            if (next.slots != keys.slots && !std::equal(keys.slots, keys.slots + keys.count, next.slots)) break;
+            keys = next;
+        }
+        panels.hold(keys, fetcher);
+        const Groups all(rows * group, TILE_ROWS);
+        for (Int tile = 0, lead = 0, row = 0, g = 0, heads; tile < all.groups; ++tile, lead += heads) {
+            alignas(LINE) float scores[TILE_ROWS][KEYS + LANES];
+            Int counts[TILE_ROWS];
+            with_count<TILE_ROWS>(heads = all.first(tile + 1) - lead, [&](auto heads) {
+                const float* q[heads];
+                for (int i = 0; i < heads; ++i) {
+                    q[i] = query(first + row, head, g), counts[i] = seen[row];
+                    if (++g == group) g = 0, ++row;
+                }
+                panels.template score<heads>(q, width, counts[heads - 1], op.scale, scores, fetcher);
+            });
+            for (Int i = 0, same; i < heads; i += same) {
+                same = std::count(counts + i, counts + heads, keys.count = counts[i]);
+                with_count<TILE_ROWS>(same, [&](auto some) {
+                    weigh<W, some>(scores + i, keys, partials + (lead + i) * size, fetcher);
+                });
+            }
+        }
+        return rows;
+    }
+
     // Computes the block for the task's m-th row, or for all from there that read the same keys. Returns their count.
     Int attend_from(const Task& task, Int block, Int m, float* partials, KeyFetcher<W>& fetcher) const {
         const Int first = task.first + m;
+        if constexpr (PAIRS)
+            if (paneled) return attend_paneled(first, task.rows - m, task.head, block, partials, fetcher);
         const Keys<W> keys = keys_of(first, task.head, block);
         if constexpr (ACROSS_ROWS) {
             auto same = [&](auto it) { return it.count == KEYS && std::equal(it.slots, it.slots + KEYS, keys.slots); };

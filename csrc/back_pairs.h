@@ -100,6 +100,7 @@ void back_project_pairs(const Product& p, const W* weight, Worker& worker) {
 
 template <class W>
 void carry_back(const Product& p, const W* weight, Worker& worker) {
-    if constexpr (sizeof(Packed<W>) == sizeof(float)) back_project(p, weight, Rows(p), worker);
-    else if (p.rows) back_project_pairs(p, weight, worker);
+    if constexpr (sizeof(Packed<W>) < sizeof(float))
+        if (p.rows && !p.packing.part) return back_project_pairs(p, weight, worker);
+    back_project(p, Rows(p), worker);
 }

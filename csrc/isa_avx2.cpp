@@ -13,6 +13,7 @@
 namespace {
 
 constexpr int LANES = 8, REGISTERS = 16;
+constexpr bool BYTES_KEEP_OFFSET = false;
 #include "simd.h"
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
@@ -20,6 +21,13 @@ INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b,
 // In assembly, since compilers otherwise load an operand once for each use, or move the sums about and spill them.
 INLINE void accumulate(Floats& sum, Floats a, Floats b) {
     asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
+
+// Two products are added in 16 bits, which hold them only if both factors are below 128. So w takes the sign of x.
+INLINE void add_bytes(Mask& sum, Words w, Words x) {
+    const __m256i with_sign = _mm256_sign_epi8((__m256i)(w ^ 0x80808080), (__m256i)x);
+    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)x), with_sign);
+    asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
 }
 
 INLINE bool any(Mask mask) { return _mm256_movemask_ps((__m256)mask); }

@@ -1,4 +1,4 @@
-// The SIMD layer for AVX-512 with its bf16 dot product (Zen 4 and later, Sapphire Rapids and later).
+// The SIMD layer for AVX-512 with its bf16 and int8 dot products (Zen 4 and later, Sapphire Rapids and later).
 #ifdef __x86_64__
 #ifndef __clang__  // GCC 12 warns about its own _mm512_undefined_ps
 #pragma GCC diagnostic ignored "-Wuninitialized"
@@ -9,14 +9,16 @@
 #include "team.h"
 
 #ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx512bf16,avx512bw,avx512dq,avx512vl,fma"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx512bf16,avx512vnni,avx512bw,avx512dq,avx512vl,fma"))), \
+                             apply_to = function)
 #else
-#pragma GCC target("avx512bf16,avx512bw,avx512dq,avx512vl,fma")
+#pragma GCC target("avx512bf16,avx512vnni,avx512bw,avx512dq,avx512vl,fma")
 #endif
 
 namespace {
 
 constexpr int LANES = 16, REGISTERS = 32;
+constexpr bool BYTES_KEEP_OFFSET = true;
 #include "simd.h"
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -24,6 +26,8 @@ INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b,
 INLINE void accumulate(Floats& sum, Floats a, Floats b) {
     asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 }
+
+INLINE void add_bytes(Mask& sum, Words w, Words x) { asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x)); }
 
 INLINE bool any(Mask mask) { return _mm512_movepi32_mask((__m512i)mask); }
 
@@ -35,6 +39,25 @@ INLINE Four sums(Floats a, Floats b, Floats c, Floats d) {
     const Floats all = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xEE);
     const __m256 half = _mm512_castps512_ps256(all) + _mm512_extractf32x8_ps(all, 1);
     return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
+}
+
+INLINE void transpose(Floats (&rows)[LANES]) {
+    Floats other[LANES];
+    UNROLL for (int i = 0; i < LANES; i += 2)
+        other[i] = _mm512_unpacklo_ps(rows[i], rows[i + 1]), other[i + 1] = _mm512_unpackhi_ps(rows[i], rows[i + 1]);
+    UNROLL for (int i = 0; i < LANES; i += 2) {
+        const Floats a = other[i / 4 * 4 + i / 2 % 2], b = other[i / 4 * 4 + i / 2 % 2 + 2];
+        rows[i] = _mm512_shuffle_ps(a, b, 0x44), rows[i + 1] = _mm512_shuffle_ps(a, b, 0xEE);
+    }
+    UNROLL for (int i = 0; i < 8; ++i) {
+        const int at = i / 4 * 8 + i % 4;
+        other[at] = _mm512_shuffle_f32x4(rows[at], rows[at + 4], 0x88);
+        other[at + 4] = _mm512_shuffle_f32x4(rows[at], rows[at + 4], 0xDD);
+    }
+    UNROLL for (int i = 0; i < 8; ++i) {
+        rows[i] = _mm512_shuffle_f32x4(other[i], other[i + 8], 0x88);
+        rows[i + 8] = _mm512_shuffle_f32x4(other[i], other[i + 8], 0xDD);
+    }
 }
 
 // vdpbf16ps takes a whole step at once, with the activations rounded to bf16 and the weights as they lie.

@@ -7,6 +7,7 @@
 namespace {
 
 constexpr int LANES = 4, REGISTERS = 16;
+constexpr bool BYTES_KEEP_OFFSET = false;
 #include "simd.h"
 
 INLINE Floats fused(Floats a, Floats b, Floats c) {
@@ -18,6 +19,13 @@ INLINE Floats fused(Floats a, Floats b, Floats c) {
 }
 
 INLINE void accumulate(Floats& sum, Floats a, Floats b) { sum = fused(a, b, sum); }
+
+INLINE void add_bytes(Mask& sum, Words w, Words x) {
+    typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+    w ^= 0x80808080;
+    const Shorts pairs = ((Shorts)(w << 8) >> 8) * ((Shorts)(x << 8) >> 8) + ((Shorts)w >> 8) * ((Shorts)x >> 8);
+    sum += ((Mask)((Words)pairs << 16) >> 16) + ((Mask)pairs >> 16);
+}
 
 INLINE bool any(Mask mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 

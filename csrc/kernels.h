@@ -1,8 +1,14 @@
 // Every kernel, built once for each instruction set. All of a team's threads run an op together.
-// Each of the first four builds on those before it.
+// Each file builds on those before it.
 #include "matmul.h"
 #include "weighted.h"
+#include "int8.h"
+#include "panels.h"
+#include "back_panels.h"
+#include "packing.h"
+#include "products.h"
 #include "key_block.h"
+#include "key_panels.h"
 #include "attention.h"
 #include "rows.h"
 #include "experts.h"
@@ -28,6 +34,7 @@ void run(const Op& op, Worker& worker) {
         case Kind::mix: return mix(op.mix, worker);
         case Kind::back_route: return back_route(op.back_route, worker);
         case Kind::back: return back_project(op.back, Rows(op.back), worker);
+        case Kind::pack: return pack_panels(op.pack, worker);
         case Kind::top_k: return top_k(op.top_k, worker);
         case Kind::softmax: return softmax(op.softmax, worker);
         case Kind::sample: return sample(op.sample, worker);

@@ -1,7 +1,7 @@
 // Partial softmaxes: some query heads' attention over one block of keys.
 
 constexpr int KEYS = 128;
-// Whether the heads of rows that read the same keys can form one tile. It has not been measured with 32 registers.
+// Whether the heads of rows that read the same keys can form one tile. With 32 registers, see key_panels.h.
 constexpr bool ACROSS_ROWS = REGISTERS == 16;
 constexpr int TILE_HEADS = REGISTERS == 32 ? 4 : 3;
 
@@ -91,7 +91,7 @@ __attribute__((noinline)) void weigh(float (*scores)[KEYS + LANES], const Keys<W
         ending[0] = top;
         ending[1] = total(mass);
     }
-    constexpr int WIDE = G == 1 ? 4 : G <= TILE_HEADS ? 2 : 1;
+    constexpr int WIDE = G == 1 ? 4 : G <= TILE_HEADS || REGISTERS == 32 ? 2 : 1;
     Int at = 0;
     for (; at + WIDE * STEP <= keys.width; at += WIDE * STEP) mix<W, G, WIDE>(keys, scores, at, partials, fetcher);
     if constexpr (WIDE > 2)

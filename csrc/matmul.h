@@ -223,8 +223,7 @@ INLINE Fetcher upcoming_weights(const Worker& worker, Fetcher otherwise) {
 // Multiplies the `rows` of x by each of the weight's `matrices`. `combine(values, count)` may change a row's
 // `count` values of the first matrix before they are stored; those of the second follow them.
 template <class W, class Combine>
-void multiply(const Product& p, const W* weight, const Rows& rows, Int matrices, Worker& worker, Combine combine) {
-    if (rows.blocks.empty()) return;
+void multiply_rows(const Product& p, const W* weight, const Rows& rows, Int matrices, Worker& worker, Combine combine) {
     const Panels panels(p, rows.largest, matrices, worker.count);
     const Int blocks = rows.blocks.size(), tasks = blocks * panels.count;
     const Int padded = round_up(p.inputs, STEP), strips = STRIPS / matrices;
@@ -274,27 +273,4 @@ void multiply(const Product& p, const W* weight, const Rows& rows, Int matrices,
             }
         }
     }
-}
-
-void project(const Product& p, const Rows& rows, Worker& worker) {
-    auto scale = [scale = float(p.scale)](float* values, Int count) {
-        if (scale != 1)
-            for (Int i = 0; i < count; ++i) values[i] *= scale;
-    };
-    with_type(p.weight, [&](auto* weight) { multiply(p, weight, rows, 1, worker, scale); });
-}
-
-void gated(const Product& p, bool gelu, const Rows& rows, Worker& worker) {
-    auto activate = [&](float* values, Int count) {
-        Floats results[ceil_div(PANEL / 2, LANES)];
-        for (Int i = 0; i < count; i += LANES) {
-            // Both activations are gate * sigmoid(z).
-            const Floats gate = load(values + i), up = load(values + count + i);
-            const Floats z = gelu ? gate * fused(gate * gate, splat(0.0713548163f), splat(1.59576912f)) : gate;
-            const Floats decay = exponential(choose(z < 0.f, z, -z));
-            results[i / LANES] = gate * choose(z < 0.f, decay, splat(1)) / (decay + 1.f) * up;
-        }
-        std::memcpy(values, results, PANEL / 2 * sizeof(float));
-    };
-    with_type(p.weight, [&](auto* weight) { multiply(p, weight, rows, 2, worker, activate); });
 }

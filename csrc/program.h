@@ -16,14 +16,28 @@ struct Norm {
     double eps, offset;  // a negative eps only scales
 };
 
+// How a matrix lies in panels. See `PackedMatrix` in matrix.py.
+struct Packing {
+    Int part;      // the rows of each part; 0 for a matrix that is not packed
+    float* units;  // null unless it is int8
+};
+
 // out[rows, outputs] = x[rows, inputs] @ weight[outputs, inputs].T * scale
 struct Product {
     const float* x;
     Typed weight;
+    Packing packing;
     Int rows, inputs, outputs;
-    void* packed;  // scratch: rows * round_up(inputs, 32) floats
+    void* packed;  // scratch, for x as the kernel reads it
     float* out;
     double scale;
+};
+
+struct Pack {
+    Typed source;
+    Packing packing;
+    Int rows, columns;
+    void* out;
 };
 
 struct Cache {
@@ -33,7 +47,9 @@ struct Cache {
 
 struct Embed {
     const int32_t* tokens;
-    Typed table, vectors;
+    Typed table;
+    Packing packing;
+    Typed vectors;
     Int rows, hidden;
     double table_scale, scale;
     float* out;
@@ -188,7 +204,7 @@ struct Spans {
 
 enum class Kind : Int {
     embed, norm, rotate, attention, gated, add_norm, logits, tap, add_branch, route, routed, mix, back_route, back,
-    top_k, softmax, sample, noise, backward, delta, gates, bounds, spans, walks
+    pack, top_k, softmax, sample, noise, backward, delta, gates, bounds, spans, walks
 };
 
 struct Op {
@@ -207,7 +223,8 @@ struct Op {
         Routed routed;
         Mix mix;
         BackRoute back_route;
-        Product back;  // x @ weight[inputs, outputs], with no scratch
+        Product back;  // x @ weight[inputs, outputs]
+        Pack pack;
         TopK top_k;
         Softmax softmax;
         Sample sample;

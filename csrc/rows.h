@@ -28,8 +28,15 @@ void embed(const Embed& op, const W* table, Worker& worker) {
             }
         };
         const Int token = op.tokens[row];
-        if (token >= 0) write(table, token, op.table_scale);
-        else with_type(op.vectors, [&](auto* vectors) { write(vectors, -1 - token, 1); });
+        if (token < 0) {
+            with_type(op.vectors, [&](auto* vectors) { write(vectors, -1 - token, 1); });
+        } else if (op.packing.part) {
+            float* values = Worker::scratch(op.hidden + TURN);
+            unpack_row(table, op.packing, token, op.hidden, values);
+            write(values, 0, op.table_scale);
+        } else {
+            write(table, token, op.table_scale);
+        }
     }
 }
 

@@ -16,5 +16,5 @@ g++ -shared $flags "$copy"/*.o -o "$copy/latentfuse_kernels/_native.abi3.so"
 
 # Python itself is not instrumented, so the runtime is loaded first, with the C++ library whose exceptions it wraps.
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
-    PYTHONPATH="$copy" python3 -m pytest --capture=sys tests/kernels/test_{cpu_*,ops,expert_ops,backward_ops,hybrid_ops}.py \
+    PYTHONPATH="$copy" python3 -m pytest --capture=sys tests/kernels/test_{cpu_*,ops,*_ops}.py \
     -k "test_cpu or avx or portable" "$@"

@@ -1,5 +1,5 @@
 // The SIMD layer: vectors of LANES floats, number formats, and the maths over them.
-// Each isa_*.cpp includes it inside its own anonymous namespace, and defines the five primitives declared here.
+// Each isa_*.cpp includes it inside its own anonymous namespace, and defines the primitives declared here.
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
@@ -17,6 +17,9 @@ constexpr int LINE = 64;
 
 INLINE Floats fused(Floats a, Floats b, Floats c);  // a * b + c
 INLINE void accumulate(Floats& sum, Floats a, Floats b);  // the same for a tile, with every operand in a register
+// Adds each word's four products of w - 128 and x, for unsigned bytes w and signed bytes x. With BYTES_KEEP_OFFSET,
+// the 128 is not taken off, and the caller makes up for that.
+INLINE void add_bytes(Mask& sum, Words w, Words x);
 INLINE bool any(Mask mask);
 INLINE Floats widen(const Fp16* p);
 INLINE Four sums(Floats a, Floats b, Floats c, Floats d);  // each one's lanes, added in the same order
@@ -43,10 +46,17 @@ INLINE Floats choose(Mask mask, Floats yes, Floats no) { return mask ? yes : no;
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 INLINE float total(Floats v) { return sums(v, v, v, v)[0]; }
 
+template <int STRIDE>
+INLINE Floats swapped(Floats v) {
+    Floats partners;
+    UNROLL for (int lane = 0; lane < LANES; ++lane) partners[lane] = v[lane ^ STRIDE];
+    return partners;
+}
+
+template <int STRIDE = LANES / 2>
 INLINE float largest(Floats v) {
-    float top = v[0];
-    UNROLL for (int i = 1; i < LANES; ++i) top = v[i] > top ? v[i] : top;
-    return top;
+    if constexpr (STRIDE) return largest<STRIDE / 2>(larger(swapped<STRIDE>(v), v));
+    return v[0];
 }
 
 // A template, so that an instruction set can overload it.

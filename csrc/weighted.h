@@ -100,7 +100,3 @@ void back_project(const Product& p, const W* weight, const Rows& all, Worker& wo
                                       p.out + all.target(block.first + row) * p.outputs + at);
     }
 }
-
-void back_project(const Product& p, const Rows& rows, Worker& worker) {
-    with_type(p.weight, [&](auto* weight) { back_project(p, weight, rows, worker); });
-}

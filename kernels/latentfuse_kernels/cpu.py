@@ -11,8 +11,9 @@ from torch import Tensor
 from latentfuse_kernels import cpu_hybrid
 from latentfuse_kernels._native import instruction_sets
 from latentfuse_kernels.arguments import Activation, Attention, DeltaNet, Draws, Layout, Norm, Router, Routes
-from latentfuse_kernels.cpu_program import HUGE_PAGE, Fields, Pool, Program, pages
-from latentfuse_kernels.matrix import Matrix
+from latentfuse_kernels.cpu_program import HEIGHT, HUGE_PAGE, Fields, Pool, Program, pages, panels_shape
+from latentfuse_kernels.int8 import TURN
+from latentfuse_kernels.matrix import Matrix, PackedMatrix
 from latentfuse_kernels.reference import SOFTMAX_FLOOR, Ops, Result
 
 __all__ = ["CpuOps", "instruction_sets"]
@@ -36,23 +37,37 @@ def _norm(program: Program, name: str, norm: Norm | None, size: int) -> Fields:
     )
 
 
+def _packed_floats(inputs: int) -> int:
+    """Room for a row of activations in any kernel's layout: see `PackedRows` in panels.h."""
+    return -(-inputs // 128) * 130
+
+
+def _columns(name: str, matrix: Matrix) -> int:
+    return matrix.inputs if isinstance(matrix, PackedMatrix) else _matrix(name, matrix.data)[1]
+
+
 def _product(program: Program, x: Tensor, weight: Matrix, out: Tensor, matrices: int = 1) -> tuple[Fields, Tensor]:
     """A Product's fields, and its scratch memory, to hold until the op's other results are placed."""
     (rows, outputs), inputs = out.shape, _matrix("x", x)[1]
     if not outputs:
         raise ValueError(f"weight is {list(weight.data.shape)}, which leaves no outputs")
-    packed = program.result(rows, -(-inputs // 32) * 32)
-    weights = program.typed("weight", weight.data, [matrices * outputs, inputs])
+    packed = program.result(rows, _packed_floats(inputs))
+    weights = program.matrix("weight", weight, matrices * outputs, inputs, matrices)
     fields = program.activations("x", x, x.shape), *weights, rows, inputs, outputs, packed.data_ptr(), out.data_ptr()
     return (*fields, float(weight.scale)), packed
 
 
-def _back_product(program: Program, x: Tensor, weight: Matrix, rows: int, matrices: int = 1) -> tuple[Fields, Tensor]:
-    """The fields of a Product that runs backward, and its result."""
-    inputs, outputs = _matrix("x", x)[1], _matrix("weight", weight.data)[1]
+def _back_product(
+    program: Program, x: Tensor, weight: Matrix, rows: int, matrices: int = 1, spare: int = 0
+) -> tuple[Fields, Tensor]:
+    """The fields of a Product that runs backward, and its result. Row-major weights get `spare` floats for each row."""
+    inputs, outputs = _matrix("x", x)[1], _columns("weight", weight)
     out, source = program.result(rows, outputs), program.activations("x", x, x.shape)
-    weights = program.typed("weight", weight.data, [matrices * inputs, outputs])
-    return (source, *weights, rows, inputs, outputs, 0, out.data_ptr(), float(weight.scale)), out
+    weights = program.matrix("weight", weight, matrices * inputs, outputs, matrices)
+    if isinstance(weight, PackedMatrix):
+        spare = _packed_floats(len(weight.data) // matrices * HEIGHT)
+    scratch = program.keep(program.result(rows, spare))
+    return (source, *weights, rows, inputs, outputs, scratch, out.data_ptr(), float(weight.scale)), out
 
 
 def _cache(program: Program, layer: Attention, cache: Tensor) -> tuple[Fields, int]:
@@ -107,6 +122,7 @@ class CpuOps(Ops):
             )
         self.name = f"cpu-{isa}"
         self._isa = available.index(isa)
+        self._packs_bf16 = isa == "avx512-bf16"  # elsewhere panels are no faster than rows
         self._pool: Pool = []
         self._capture = _Capture()
 
@@ -119,6 +135,21 @@ class CpuOps(Ops):
             return super().allocate(shape, dtype, device)
         # A KV pool fills from the start of each head's plane, where huge pages would commit 2 MB a head at once.
         return torch.from_numpy(pages(size, huge=len(shape) <= 3)).view(dtype).view(tuple(shape))
+
+    def store(self, matrix: Tensor, parts: int = 1, quantize: str | None = None) -> Matrix:
+        (rows, columns), units = _matrix("matrix", matrix), None
+        shape = panels_shape(rows, columns, rows // parts, torch.uint8 if quantize else matrix.dtype)
+        if quantize:
+            data = self.allocate([math.prod(shape)], torch.uint8, matrix.device).view(shape)
+            units = matrix.new_empty(shape[0] * HEIGHT, dtype=torch.float32)
+        elif self._packs_bf16 and matrix.dtype == torch.bfloat16 and not (rows // parts % HEIGHT or columns % TURN):
+            data = matrix.view(shape)
+        else:
+            return Matrix(matrix)
+        packed, program = PackedMatrix.of(Matrix(matrix), data, units, parts), Program(self._isa)
+        address, _, *packing = program.matrix("matrix", packed, rows, columns, parts)
+        program.add("pack", *program.typed("matrix", matrix, matrix.shape), *packing, rows, columns, address)
+        return packed
 
     def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
         if self._capture.program:
@@ -136,12 +167,12 @@ class CpuOps(Ops):
         return replay
 
     def embed(self, tokens: Tensor, table: Matrix, vectors: Tensor, scale: float = 1.0) -> Tensor:
-        program, rows, (vocabulary, hidden) = self._program(), tokens.numel(), _matrix("table", table.data)
+        program, rows, vocabulary, hidden = self._program(), tokens.numel(), len(table), _columns("table", table)
         out = program.result(rows, hidden)
         program.add(
             "embed",
             program.indices("tokens", tokens, rows, (-len(vectors), vocabulary)),
-            *program.typed("table", table.data, table.data.shape),
+            *program.matrix("table", table, vocabulary, hidden),
             *program.typed("vectors", vectors if len(vectors) else None, [len(vectors), hidden]),
             *(rows, hidden, float(table.scale), float(scale), out.data_ptr()),
         )

@@ -6,7 +6,7 @@ from torch import Tensor
 from latentfuse_kernels import cpu_hybrid
 from latentfuse_kernels.arguments import Activation, Attention, DeltaNet, Layout, Norm
 from latentfuse_kernels.backward import GradientOps
-from latentfuse_kernels.cpu import CpuOps, _cache, _matrix, _norm
+from latentfuse_kernels.cpu import CpuOps, _back_product, _cache, _columns, _matrix, _norm
 from latentfuse_kernels.cpu_program import Program
 from latentfuse_kernels.matrix import Matrix
 
@@ -39,11 +39,9 @@ class CpuGradientOps(GradientOps, CpuOps):
 
     def back_project(self, x: Tensor, weight: Matrix) -> Tensor:
         """Unlike `CpuOps.back_project`, it rounds `x` where the forward products do, and is twice as fast there."""
-        program, (rows, inputs), outputs = self._program(), _matrix("x", x), _matrix("weight", weight.data)[1]
-        out, packed = program.result(rows, outputs), program.result(rows, inputs + 32 + SEGMENTS * (outputs + 32))
-        given = program.activations("x", x, x.shape), *program.typed("weight", weight.data, [inputs, outputs])
-        sizes = rows, inputs, outputs
-        program.add("backward", PROJECT, *given, *sizes, packed.data_ptr(), out.data_ptr(), float(weight.scale))
+        program, spare = self._program(), _matrix("x", x)[1] + 32 + SEGMENTS * (_columns("weight", weight) + 32)
+        product, out = _back_product(program, x, weight, len(x), spare=spare)
+        program.add("backward", PROJECT, *product)
         return out
 
     def back_norm(self, gradient: Tensor, x: Tensor, norm: Norm, passing: Tensor | None = None) -> Tensor:

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from latentfuse_kernels import _native
+from latentfuse_kernels.int8 import TURN
+from latentfuse_kernels.matrix import Matrix, PackedMatrix
 
 Fields = tuple[int | float, ...]
 Buffer = NDArray[np.uint8]
@@ -33,6 +35,7 @@ _KINDS = (
     "mix",
     "back_route",
     "back",
+    "pack",
     "top_k",
     "softmax",
     "sample",
@@ -45,6 +48,7 @@ _CHECKS = ("bounds", "spans", "walks")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _RESULTS = {torch.float32: np.float32, torch.int32: np.int32}
 HUGE_PAGE = 2 << 20
+HEIGHT = 16  # the rows of a panel
 
 
 def pages(size: int, huge: bool = True) -> Buffer:
@@ -61,6 +65,11 @@ def pages(size: int, huge: bool = True) -> Buffer:
     return memory[start : start + size]
 
 
+def panels_shape(rows: int, columns: int, part: int, dtype: torch.dtype) -> tuple[int, int, int, int]:
+    each = 4 // dtype.itemsize
+    return rows // part * -(-part // HEIGHT), -(-columns // TURN) * TURN // each, HEIGHT, each
+
+
 def _pack(kind: str, fields: Fields) -> bytes:
     layout = "".join(["d" if isinstance(field, float) else "q" for field in fields])
     return struct.pack("q" + layout, (_KINDS + _CHECKS).index(kind), *fields).ljust(_native.OP_BYTES, b"\0")
@@ -73,6 +82,7 @@ class Program:
         self._isa, self._pool = isa, pool
         self._checks: dict[bytes, str] = {}
         self._code = b""
+        self._scratch: Tensor | None = None
         self._ops: list[bytes] = []
         self._storages: dict[int, torch.UntypedStorage] = {}  # by address; they keep their memory alive
         self._leases: dict[int, weakref.ref[np.ndarray]] = {}  # by address: dead once no tensor views the buffer
@@ -93,6 +103,11 @@ class Program:
         view = np.ndarray(shape, _RESULTS[dtype], buffer)
         self._leases[address] = weakref.ref(view)
         return torch.from_numpy(view)
+
+    def keep(self, scratch: Tensor) -> int:
+        """The address of a `result` that only the next op uses."""
+        self._scratch = scratch
+        return scratch.data_ptr()
 
     def address(self, name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> int:
         if tensor.shape != tuple(shape) or tensor.dtype != dtype or not tensor.is_cpu:
@@ -122,6 +137,18 @@ class Program:
             raise ValueError(f"{name} is {tensor.dtype}, but the CPU kernels take float32, bfloat16 or float16")
         return self.address(name, tensor, shape, dtype or tensor.dtype), _DTYPES.index(tensor.dtype)
 
+    def matrix(self, name: str, matrix: Matrix, rows: int, columns: int, parts: int = 1) -> Fields:
+        """A Typed and a Packing, for an op that reads the rows as `parts` matrices."""
+        if not isinstance(matrix, PackedMatrix):
+            return *self.typed(name, matrix.data, [rows, columns]), 0, 0
+        if matrix.shape != (rows, columns) or rows // parts % matrix.part:
+            found = f"{list(matrix.shape)} in parts of {matrix.part} rows"
+            raise ValueError(f"{name} must be {[rows, columns]} in parts of {rows // parts} rows, not {found}")
+        dtype = torch.bfloat16 if matrix.units is None else torch.uint8
+        shape = panels_shape(rows, columns, matrix.part, dtype)
+        units = 0 if matrix.units is None else self.address(f"{name}.units", matrix.units, [shape[0] * HEIGHT])
+        return self.address(name, matrix.data, shape, dtype), _DTYPES.index(matrix.dtype), matrix.part, units
+
     def indices(self, name: str, tensor: Tensor, count: int, bounds: tuple[int, int] | None = None) -> int:
         """The address of int32 indices, which must lie in `range(*bounds)` each time the program runs."""
         address = self.address(name, tensor, [count], torch.int32)
@@ -139,6 +166,7 @@ class Program:
         self._ops.append(_pack(kind, fields))
         if self._pool is None:
             self.run()
+        self._scratch = None
 
     def run(self) -> None:
         if self._ops:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from latentfuse_kernels import delta, philox
+from latentfuse_kernels import delta, int8, philox
 from latentfuse_kernels.arguments import (
     Activation,
     Attention,
@@ -22,7 +22,7 @@ from latentfuse_kernels.arguments import (
     Router,
     Routes,
 )
-from latentfuse_kernels.matrix import Matrix
+from latentfuse_kernels.matrix import Matrix, PackedMatrix
 
 Result = TypeVar("Result")
 WIDENED = 1 << 24  # weights that are held in fp32 at a time
@@ -35,9 +35,13 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return x * (norm.offset + norm.weight.float())
 
 
-def product(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias` in fp32."""
-    result = F.linear(x.to(weight.data.dtype), weight.data, bias).float()
+def product(x: Tensor, weight: Matrix, bias: Tensor | None = None, rows: slice = slice(None)) -> Tensor:
+    """`x @ weight[rows].T + bias` in fp32."""
+    values, units = weight.stored(rows) if isinstance(weight, PackedMatrix) else (weight.data[rows], None)
+    if units is None:
+        result = F.linear(x.to(weight.dtype), values.to(weight.dtype), bias).float()
+    else:
+        result = int8.product(x, values) * units + (0 if bias is None else bias)
     return result if weight.scale == 1 else result * weight.scale
 
 
@@ -52,14 +56,14 @@ def joined(delta: Tensor, before_add: Norm | None, residual: Tensor, norm: Norm)
 
 
 def _by_expert(
-    multiply: Callable[[Tensor, Matrix], Tensor], x: Tensor, weight: Matrix, routes: Routes, width: int
+    multiply: Callable[[Tensor, slice], Tensor], x: Tensor, weight: Matrix, routes: Routes, width: int
 ) -> Tensor:
+    """`multiply` gets an expert's inputs, and its rows of `weight`."""
     out, repeat = x.new_zeros(len(routes.order), width, dtype=torch.float32), len(routes.order) // len(x)
-    for matrix, (start, end) in zip(
-        weight.data.chunk(routes.expert_count), pairwise(routes.starts.tolist()), strict=True
-    ):
+    size = len(weight) // routes.expert_count
+    for expert, (start, end) in enumerate(pairwise(routes.starts.tolist())):
         if len(pairs := routes.order[start:end].long()):
-            out[pairs] = multiply(x[pairs // repeat], Matrix(matrix))
+            out[pairs] = multiply(x[pairs // repeat], slice(expert * size, (expert + 1) * size))
     return out
 
 
@@ -114,6 +118,19 @@ class Ops:
         """Uninitialised memory for weights or KV, placed as the kernels read it best."""
         return torch.empty(tuple(shape), dtype=dtype, device=device)
 
+    def store(self, matrix: Tensor, parts: int = 1, quantize: str | None = None) -> Matrix:
+        """A matrix in the form that the kernels read best. Unless it is quantised, that may overwrite `matrix`.
+
+        Its rows are `parts` equal matrices that are used apart, such as a gate and an up projection, or experts.
+        """
+        if not quantize:
+            return Matrix(matrix)
+        data = matrix.new_empty(len(matrix), -(-matrix.shape[1] // int8.TURN) * int8.TURN, dtype=torch.int8)
+        units, rows = matrix.new_empty(len(matrix), 1, dtype=torch.float32), max(WIDENED // matrix.shape[1], 1)
+        for block in (slice(first, first + rows) for first in range(0, len(matrix), rows)):
+            data[block], units[block] = int8.rounded(int8.rotated(matrix[block]))
+        return PackedMatrix.of(Matrix(matrix), data.unflatten(1, (-1, 1, 4)), units[:, 0] / int8.TURN, parts)
+
     def compiling(self) -> AbstractContextManager[list[float]]:
         """Collects the seconds that each kernel takes to compile, or to load from a cache, while it is open."""
         return nullcontext([])
@@ -142,7 +159,7 @@ class Ops:
         x = table.rows(tokens.clamp(min=0).long())
         if len(vectors):
             x = torch.where(tokens[:, None] < 0, vectors[(-1 - tokens).clamp(min=0).long()], x)
-        return x.to(table.data.dtype).float() * scale
+        return x.to(table.dtype).float() * scale
 
     def norm(self, residual: Tensor, norm: Norm) -> Tensor:
         return rms_norm(residual, norm).to(norm.weight.dtype)
@@ -227,12 +244,13 @@ class Ops:
 
         `x` has a row for each row, or for each pair. Only the chosen experts are read; padding's pairs are unspecified.
         """
-        out = _by_expert(product, x, weight, routes, len(weight) // routes.expert_count)
+        width = len(weight) // routes.expert_count
+        out = _by_expert(lambda x, rows: product(x, weight, rows=rows), x, weight, routes, width)
         return activated(out, activation).to(x.dtype) if activation else out
 
     def back_routed(self, x: Tensor, weight: Matrix, routes: Routes) -> Tensor:
         """As `routed`, with the product of `back_project`."""
-        return _by_expert(self.back_project, x, weight, routes, weight.inputs)
+        return _by_expert(lambda x, rows: x.float() @ weight.rows(rows), x, weight, routes, weight.inputs)
 
     def mix(self, x: Tensor, routes: Routes, onto: Tensor | None = None) -> Tensor:
         """[T, H] fp32: `onto`, plus each row's pairs of `x` [T * chosen, H] by their shares. Padding has no pairs."""

@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, Gemma3Config
 
 from latentfuse import Engine, compat
+from latentfuse_kernels.matrix import Matrix
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +25,8 @@ def small_blocks(monkeypatch):
 
 
 def tensors(value):
+    if isinstance(value, Matrix):  # whose layout depends on where it came from
+        return [dataclasses.replace(value, scale=1.0).rows(slice(None)).to(value.dtype)]
     if dataclasses.is_dataclass(value):
         value = tuple(vars(value).values())
     if isinstance(value, tuple):

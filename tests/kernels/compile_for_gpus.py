@@ -33,18 +33,25 @@ from latentfuse_kernels.arguments import DeltaNet, Draws, Layout
 from latentfuse_kernels.gpu import BUCKETS
 from latentfuse_kernels.gpu.checksum import checksums
 from latentfuse_kernels.gpu.delta import delta
+from latentfuse_kernels.matrix import Matrix, PackedMatrix
 
 TENSOR_MEMORY_COLUMNS = 512  # on sm_100, whose tensor cores keep their sums there
 
 
-def meta_decoder(shape, dtype):
+def meta_decoder(shape, dtype, store=lambda matrix, _: Matrix(matrix)):
     """Six layers, which hold every kind that a family has, with no memory behind their weights."""
 
     def take(shapes):
         return torch.cat([torch.empty(size, dtype=dtype, device="meta") for size in shapes.values()])
 
     spec = read_spec(AutoConfig.for_model(**shape | {"num_hidden_layers": 6}), torch.device("meta"))
-    return Decoder(spec, build_weights(spec, take, tied=True))
+    return Decoder(spec, build_weights(spec, take, True, store))
+
+
+def meta_int8(matrix, parts):
+    data = matrix.new_empty(len(matrix), matrix.shape[1] // 4, 1, 4, dtype=torch.int8)
+    like = {"shape": matrix.shape, "part": len(matrix) // parts, "source_dtype": matrix.dtype, "source_signs": b""}
+    return PackedMatrix(data, units=matrix.new_empty(len(matrix), dtype=torch.float32), **like)
 
 
 def launch_everything(ops, decoder, rows):
@@ -93,7 +100,9 @@ def needs(built):
 def compile_steps(capability, dtype, models, kernels):
     """Prints a line for each build, and returns whether they all fit."""
     target = GPUTarget("cuda", capability, 32)
-    backend, ops, fitting = make_backend(target), gpu_ops(capability, "meta", True), {}
+    backend, ops, fitting = make_backend(target), gpu_ops(capability, "meta", dtype != "int8-default"), {}
+    if in_int8 := dtype.startswith("int8"):
+        ops.store(torch.ones(1, 1), 1, "int8")
 
     def compile_instead(kernel, grid, arguments, named):
         """Specialises the arguments as a launch would."""
@@ -114,7 +123,11 @@ def compile_steps(capability, dtype, models, kernels):
             name, _, rows = model.partition(":")
             name, *changes = name.split("+")
             shape = SHAPES[name] | {key: int(value) for key, value in (change.split("=") for change in changes)}
-            decoder = meta_decoder(shape, getattr(torch, dtype))
+            decoder = (
+                meta_decoder(shape, torch.bfloat16, meta_int8)
+                if in_int8
+                else meta_decoder(shape, getattr(torch, dtype))
+            )
             for count in map(int, rows.split(",")) if rows else (*BUCKETS, 2048):
                 launch_everything(ops, decoder, count)
     return all(fitting.values())
@@ -123,7 +136,7 @@ def compile_steps(capability, dtype, models, kernels):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cards", nargs="+", type=int, choices=CARDS, default=CARDS, help="compute capabilities")
-    parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16", "float32"])
+    parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16", "float32", "int8", "int8-default"])
     parser.add_argument("--models", nargs="+", default=SHAPES, help="NAME[+CONFIG_KEY=VALUE...][:ROWS,ROWS...]")
     parser.add_argument("--kernels", default="", help="a regular expression for the names of those to compile")
     chosen = parser.parse_args()

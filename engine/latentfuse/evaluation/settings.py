@@ -104,8 +104,13 @@ class PromptSettings(Options):
 class EngineSettings(Options):
     """Engine"""  # the arguments of Engine
 
-    model: str = setting("HuggingFaceTB/SmolLM2-360M-Instruct", "a hub id or a folder", metavar="ID_OR_FOLDER")
+    model: str = setting(
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        "a hub id or a folder, of a model or a LoRA adapter",
+        metavar="ID_OR_FOLDER",
+    )
     dtype: str = setting("auto", "the weights' type", choices=("auto", "bfloat16", "float16", "float32"))
+    quantize: str | None = setting(None, "quantise the weights as they load, for speed", choices=("int8",))
     device: str = setting("auto", "auto, cpu, cuda or cuda:N", metavar="DEVICE")
     kv_tokens: int | None = setting(None, "the KV pool's size; by default, from free memory", least=1)
     speculate: bool = setting(True, "lossless speculative decoding")

@@ -1,6 +1,7 @@
 """The decoder's weights, block by block, and how a family's named tensors fill them."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -17,6 +18,7 @@ from latentfuse_kernels.arguments import WINDOW, Attention, DeltaNet, DeltaShape
 from latentfuse_kernels.matrix import Matrix
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+Store = Callable[[Tensor, int], Matrix]  # as `Ops.store`: a matrix and its count of parts
 
 
 class Take(Protocol):
@@ -70,11 +72,13 @@ class Weights:
         return [Cost.total(costs[first:]) for first in range(len(costs) + 1)]
 
 
-def build_weights(spec: Spec, take: Take, tied: bool) -> Weights:
+def build_weights(spec: Spec, take: Take, tied: bool, store: Store = lambda data, _: Matrix(data)) -> Weights:
     """`tied` says that the head is the embedding."""
     family, hidden = spec.family, spec.hidden
-    table = take({EMBEDDING: (spec.vocabulary, hidden)})
-    no_weight = table.new_zeros(hidden)
+    # These two come first, while there is room to hold such a large matrix in two forms.
+    table = store(take({EMBEDDING: (spec.vocabulary, hidden)}), 1)
+    head = table if tied else store(take({HEAD: (spec.vocabulary, hidden)}), 1)
+    no_weight = torch.zeros(hidden, dtype=table.dtype, device=table.device)
 
     def norm(name: str, size: int = hidden) -> Norm:
         return Norm(take({f"{name}.weight": (size,)}), spec.eps, family.norm_offset)
@@ -96,39 +100,41 @@ def build_weights(spec: Spec, take: Take, tied: bool) -> Weights:
             return norm(f"{prefix}self_attn.{name}", size) if family.qk_norms else None
 
         def mlp(inner: int) -> Mlp:
-            gate_up, down = joined(family.gate_up, (inner, inner), hidden), joined(("mlp.down_proj",), (hidden,), inner)
-            return Mlp(Matrix(gate_up), Matrix(down), spec.activation)
+            gate_up = store(joined(family.gate_up, (inner, inner), hidden), 2)
+            return Mlp(gate_up, store(joined(("mlp.down_proj",), (hidden,), inner), 1), spec.activation)
 
         def experts(routing: Routing) -> Experts:
             count, inner = routing.experts, routing.intermediate
+            # The router is small, and a rounding there would change which experts run.
             router = Router(Matrix(joined(("mlp.gate",), (count,), hidden)), routing.chosen, routing.normalise)
-            gate_up = take({f"{prefix}mlp.experts.gate_up_proj": (count, 2 * inner, hidden)})
-            down = take({f"{prefix}mlp.experts.down_proj": (count, hidden, inner)})
+            name = f"{prefix}mlp.experts"
+            gate_up = store(take({f"{name}.gate_up_proj": (count, 2 * inner, hidden)}).flatten(0, 1), 2 * count)
+            down = store(take({f"{name}.down_proj": (count, hidden, inner)}).flatten(0, 1), count)
             shared = shared_expert(routing.shared) if routing.shared else None
-            return Experts(router, Matrix(gate_up.flatten(0, 1)), Matrix(down.flatten(0, 1)), spec.activation, shared)
+            return Experts(router, gate_up, down, spec.activation, shared)
 
         def shared_expert(inner: int) -> Experts:
             router = Router(Matrix(joined(("mlp.shared_expert_gate",), (1,), hidden)), 1, False, abstains=True)
             gate_up = joined(("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"), (inner, inner), hidden)
             down = joined(("mlp.shared_expert.down_proj",), (hidden,), inner)
-            return Experts(router, Matrix(gate_up), Matrix(down), spec.activation)
+            return Experts(router, store(gate_up, 2), store(down, 1), spec.activation)
 
         def delta_net(shape: DeltaShape) -> tuple[Mixer, Matrix]:
             heads, values = shape.heads, shape.heads * shape.value_dim
             names = tuple(f"linear_attn.in_proj_{part}" for part in ("qkv", "z", "b", "a"))
             return DeltaNet(
-                weight=Matrix(joined(names, (shape.channels, values, heads, heads), hidden)),
+                weight=store(joined(names, (shape.channels, values, heads, heads), hidden), 1),
                 convolution=joined(("linear_attn.conv1d",), (shape.channels,), 1, WINDOW + 1)[:, 0],
                 log_rates=joined(("linear_attn",), (heads,), kind="A_log"),
                 step_bias=joined(("linear_attn",), (heads,), kind="dt_bias"),
                 norm=Norm(joined(("linear_attn.norm",), (shape.value_dim,)), spec.eps),
                 shape=shape,
-            ), Matrix(joined(("linear_attn.out_proj",), (hidden,), values))
+            ), store(joined(("linear_attn.out_proj",), (hidden,), values), 1)
 
         def attention() -> tuple[Mixer, Matrix]:
             queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
             return Attention(
-                weight=Matrix(joined(family.qkv, (queries * (1 + family.gated_attention), keys, keys), hidden)),
+                weight=store(joined(family.qkv, (queries * (1 + family.gated_attention), keys, keys), hidden), 1),
                 bias=joined(family.qkv, (queries, keys, keys), kind="bias") if family.qkv_bias else None,
                 q_norm=qk_norm("q_norm", queries),
                 k_norm=qk_norm("k_norm", keys),
@@ -140,7 +146,7 @@ def build_weights(spec: Spec, take: Take, tied: bool) -> Weights:
                 window=layer_spec.window,
                 dtype=table.dtype,
                 gated=family.gated_attention,
-            ), Matrix(joined(("self_attn.o_proj",), (hidden,), queries))
+            ), store(joined(("self_attn.o_proj",), (hidden,), queries), 1)
 
         mixer, output = delta_net(layer_spec.delta_net) if layer_spec.delta_net else attention()
         return Layer(
@@ -154,9 +160,9 @@ def build_weights(spec: Spec, take: Take, tied: bool) -> Weights:
         )
 
     return Weights(
-        embedding=Matrix(table, float(torch.tensor(spec.embedding_scale).to(table.dtype))),  # rounded, as transformers'
+        embedding=replace(table, scale=float(torch.tensor(spec.embedding_scale).to(table.dtype))),  # as transformers
         layers=tuple(layer(f"layers.{index}.", it) for index, it in enumerate(spec.layers)),
         final_norm=norm("norm"),
-        head=Matrix(table if tied else take({HEAD: (spec.vocabulary, hidden)}), spec.logit_scale),
+        head=replace(head, scale=spec.logit_scale),
         dtype=table.dtype,
     )

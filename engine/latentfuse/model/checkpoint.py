@@ -42,6 +42,7 @@ class Checkpoint:
     chat: Chat
     stop_ids: frozenset[int]
     require_unaltered: Callable[[], None] = _unguarded  # refuses a live model that has since got a hook or a patch
+    quantize: str | None = None
 
     @property
     def device(self) -> torch.device:
@@ -67,6 +68,7 @@ class Checkpoint:
         return {
             "model": self.name,
             "dtype": str(self.dtype).removeprefix("torch."),
+            **({"quantize": self.quantize} if self.quantize else {}),
             "device": str(self.device),
             "hardware": hardware(self.device),
             "backend": self.ops.name,
@@ -100,9 +102,11 @@ def load_checkpoint(
     dtype: torch.dtype | str,
     device: torch.device | str,
     batch_invariant: bool,
+    quantize: str | None = None,
     require_fit: Callable[[Spec, Any], None] = lambda spec, tokenizer: None,
 ) -> Checkpoint:
     """`require_fit` may refuse the model, before any weights are read from files."""
+    require_format(quantize)
     if isinstance(source, Checkpoint):
         require_fit(source.decoder.spec, source.chat.tokenizer)
         return source
@@ -115,7 +119,7 @@ def load_checkpoint(
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(Repository(tokenizer))
     if live:
-        checkpoint = _from_live_model(source, tokenizer, ops, chosen, place)
+        checkpoint = _from_live_model(source, tokenizer, ops, chosen, place, quantize)
         require_fit(checkpoint.decoder.spec, checkpoint.chat.tokenizer)
         return checkpoint
 
@@ -125,12 +129,12 @@ def load_checkpoint(
     chat = Chat(model.tokenizer if tokenizer is None and has_tokenizer(model.files) else tokenizer, spec.context_length)
     require_fit(spec, chat.tokenizer)
     stop_ids = _stop_ids(model.config, model.generation_eos, chat)
-    decoder = Decoder(spec, model.load(spec, ops, chosen or _dtype(model.dtype), place))
-    return Checkpoint(model.files.name, decoder, ops, chat, stop_ids)
+    decoder = Decoder(spec, model.load(spec, ops, chosen or _dtype(model.dtype), place, quantize))
+    return Checkpoint(model.files.name, decoder, ops, chat, stop_ids, quantize=quantize)
 
 
 def _from_live_model(
-    model: Any, tokenizer: Any, ops: Ops, dtype: torch.dtype | None, place: torch.device
+    model: Any, tokenizer: Any, ops: Ops, dtype: torch.dtype | None, place: torch.device, quantize: str | None
 ) -> Checkpoint:
     spec, name = read_spec(model.config, place), model.name_or_path
     adapters = LiveAdapters(model) if has_adapters(model) else None
@@ -138,9 +142,9 @@ def _from_live_model(
         dtype = dtype or _dtype(view.model.dtype)
         require_plain_modules(view.model)
         guard = Guard(view.model)
-        # A caller's model is never cast or moved: another dtype or device gets a copy.
-        share = all((it.dtype, it.device) == (dtype, place) for it in text_parameters(view.model))
-        decoder = Decoder(spec, take_weights(view.model, spec, ops, dtype, place, share, view.updates))
+        # A caller's model is never cast or moved: another dtype, device or format gets a copy.
+        share = not quantize and all((it.dtype, it.device) == (dtype, place) for it in text_parameters(view.model))
+        decoder = Decoder(spec, take_weights(view.model, spec, ops, dtype, place, share, view.updates, quantize))
         if adapters:
             adapters.watch(view, guard)
         elif share:
@@ -150,7 +154,7 @@ def _from_live_model(
         tokenizer = load_tokenizer(files)
     chat = Chat(tokenizer, spec.context_length)
     stop_ids = _stop_ids(model.config, getattr(model.generation_config, "eos_token_id", None), chat)
-    return Checkpoint(name or type(model).__name__, decoder, ops, chat, stop_ids, adapters or guard)
+    return Checkpoint(name or type(model).__name__, decoder, ops, chat, stop_ids, adapters or guard, quantize)
 
 
 def _files_of(name: str) -> Repository | None:
@@ -177,6 +181,11 @@ def choose_device(device: torch.device | str) -> torch.device:
     if place.type == "cuda" and (place.index or 0) >= torch.cuda.device_count():
         raise ValueError(f"device {place} was asked for, but torch sees {torch.cuda.device_count()} CUDA devices")
     return torch.empty(0, device=place).device  # with its index filled in
+
+
+def require_format(quantize: Any) -> None:
+    if quantize not in (None, "int8"):
+        raise ValueError(f'quantize is {quantize!r}, but must be "int8", or None for the checkpoint\'s precision')
 
 
 def _dtype(dtype: torch.dtype | str) -> torch.dtype:

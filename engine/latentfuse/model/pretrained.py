@@ -66,6 +66,7 @@ class Pretrained:
         ops: Ops,
         dtype: torch.dtype,
         device: torch.device,
+        quantize: str | None = None,
         *,
         build: Callable[..., Any] = build_weights,
     ) -> Any:
@@ -86,7 +87,7 @@ class Pretrained:
                 advance(whole.nbytes)
                 return whole
 
-            return build(spec, take, tied)
+            return build(spec, take, tied, lambda matrix, parts: ops.store(matrix, parts, quantize))
 
     def read(self, shapes: Shapes, whole: Tensor) -> Tensor:
         """Fills `whole` with the named tensors, joined along their first axis."""

@@ -22,6 +22,7 @@ def take_weights(
     device: torch.device,
     share: bool,
     updates: Mapping[str, Sequence[Update]] = {},
+    quantize: str | None = None,
 ) -> Weights:
     """Lay the model's weights out for the kernels, a matrix at a time.
 
@@ -60,7 +61,9 @@ def take_weights(
         return whole
 
     tied = named[HEAD] is named[EMBEDDING] and updates.keys().isdisjoint((HEAD, EMBEDDING))
-    return build_weights(spec, join, tied)
+    if not quantize:  # transformers may read the same memory, so it stays row-major
+        return build_weights(spec, join, tied)
+    return build_weights(spec, join, tied, lambda matrix, parts: ops.store(matrix, parts, quantize))
 
 
 def text_parameters(model: Any) -> list[nn.Parameter]:

@@ -56,6 +56,7 @@ class Engine:
         device: torch.device | str = "auto",
         *,
         tokenizer: Any = None,
+        quantize: str | None = None,
         kv_tokens: int | None = None,
         speculate: bool = True,
         drafter: str | os.PathLike[str] | None = None,
@@ -63,8 +64,9 @@ class Engine:
         enforce_eager: bool = False,
         gpu_memory_utilization: float = 0.9,
     ) -> None:
-        """`model` is a hub id, a folder or a loaded transformers model, whose weights are then shared, not copied.
+        """`model` is a hub id or a folder, of a model or a LoRA adapter, or a loaded model, whose weights are shared.
 
+        With `quantize="int8"`, the engine makes an int8 copy of the weights as it reads them.
         `drafter` is the hub id or folder of a small model with the same tokenizer, or of a DFlash head.
         """
         if kv_tokens is not None:
@@ -76,7 +78,9 @@ class Engine:
         began = time.perf_counter()
         files = None if drafter is None else open_drafter(drafter)
         fit = {"require_fit": files.require_fit} if files else {}
-        self.checkpoint = checkpoint = load_checkpoint(model, tokenizer, dtype, device, batch_invariant, **fit)
+        self.checkpoint = checkpoint = load_checkpoint(
+            model, tokenizer, dtype, device, batch_invariant, quantize, **fit
+        )
         second = files.load(checkpoint, batch_invariant) if files else None
         self.device, self.dtype, self.chat = checkpoint.device, checkpoint.dtype, checkpoint.chat
         kv_tokens = pool_size(checkpoint, kv_tokens, gpu_memory_utilization, second.decoder.spec if second else None)

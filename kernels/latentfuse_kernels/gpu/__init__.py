@@ -13,6 +13,7 @@ import torch
 import triton
 from torch import Tensor
 
+from latentfuse_kernels import int8
 from latentfuse_kernels.arguments import Activation, Attention, DeltaNet, Ints, Layout, Norm, Plan, Router, Routes
 from latentfuse_kernels.gpu import (
     attention,
@@ -22,6 +23,7 @@ from latentfuse_kernels.gpu import (
     experts,
     gates,
     matmul,
+    matmul_int8,
     noise,
     rope,
     sample,
@@ -33,6 +35,7 @@ from latentfuse_kernels.gpu.flash import flash_attention
 from latentfuse_kernels.gpu.long_run import attend_run
 from latentfuse_kernels.gpu.norm import add_norm
 from latentfuse_kernels.gpu.parts import add_parts
+from latentfuse_kernels.gpu.quantise import Quantised, quantise
 from latentfuse_kernels.gpu.target import Target
 from latentfuse_kernels.matrix import Matrix
 from latentfuse_kernels.reference import Ops, Result
@@ -70,6 +73,12 @@ class GpuOps(Ops):
         self._stream: Any = None
         self._logits: Any = None  # shared by all graphs, each of which would keep its own
         self._capturing = False
+        self._quantises = False  # once a matrix is int8, the kernels that make activations also quantise them
+        self._fresh: tuple[Tensor, Quantised] | None = None  # the last such activations, for the product that follows
+
+    def store(self, matrix: Tensor, parts: int = 1, quantize: str | None = None) -> Matrix:
+        self._quantises |= bool(quantize)
+        return super().store(matrix, parts, quantize)
 
     @contextmanager
     def compiling(self) -> Iterator[list[float]]:
@@ -131,7 +140,7 @@ class GpuOps(Ops):
         )
 
     def norm(self, residual: Tensor, norm: Norm) -> Tensor:
-        return add_norm(None, None, residual, norm, self.target)
+        return self._add_norm(None, None, residual, norm)
 
     def qkv(self, x: Tensor, layer: Attention, cache: Tensor, layout: Layout) -> Tensor:
         return rope.rope_write(self._project(x, layer.weight), layer, cache, layout, self.target)
@@ -154,7 +163,9 @@ class GpuOps(Ops):
         return delta.delta(projected, layer, snapshots, layout, chunks, self.target)
 
     def attention(self, q: Tensor, layer: Attention, cache: Tensor, layout: Layout) -> Tensor:
-        mixed = attention.attention(q, layer, cache, layout, self.target)
+        fused = layer.head_dim % int8.TURN == 0 and not layout.plan.long_runs
+        quantised = self._room(q.flatten(1), in_turns=True) if fused else None
+        mixed = self._made(attention.attention(q, layer, cache, layout, self.target, quantised), quantised)
         for first, rows, start, keys in layout.plan.long_runs:
             run, slots = slice(first, first + rows), layout.table[start : start + keys]
             if self.batch_invariant or layer.head_dim % 8:
@@ -164,24 +175,28 @@ class GpuOps(Ops):
         return mixed
 
     def gated(self, x: Tensor, weight: Matrix, activation: Activation) -> Tensor:
-        return matmul.matmul(x, weight.data, self.target, activation=activation)
+        if weight.units is None:
+            return matmul.matmul(x, weight.data, self.target, activation=activation)
+        quantised = self._room(out := x.new_empty(len(x), len(weight) // 2), in_turns=True)
+        matmul_int8.matmul(self._quantised(x), weight, self.target, out=out, activation=activation, quantised=quantised)
+        return self._made(out, quantised)
 
     def add_norm(
         self, x: Tensor, weight: Matrix, before_add: Norm | None, residual: Tensor, norm: Norm
     ) -> tuple[Tensor, Tensor]:
-        return add_norm(self._project(x, weight), before_add, residual, norm, self.target), residual
+        return self._add_norm(self._project(x, weight), before_add, residual, norm), residual
 
     def add_branch(self, delta: Tensor, before_add: Norm | None, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-        return add_norm(delta[None], before_add, residual, norm, self.target), residual
+        return self._add_norm(delta[None], before_add, residual, norm), residual
 
     def route(self, x: Tensor, router: Router, positions: Tensor | None = None) -> Routes:
         return experts.route(self._project(x, router.weight), router, positions, self.target)
 
     def routed(self, x: Tensor, weight: Matrix, routes: Routes, activation: Activation | None = None) -> Tensor:
-        return experts.routed(x, weight.data, routes, activation, self.target)
+        return experts.routed(x, weight, routes, activation, self.target)
 
     def back_routed(self, x: Tensor, weight: Matrix, routes: Routes) -> Tensor:
-        return experts.routed(x, weight.data, routes, None, self.target, back=True)
+        return experts.routed(x, weight, routes, None, self.target, back=True)
 
     def mix(self, x: Tensor, routes: Routes, onto: Tensor | None = None) -> Tensor:
         return experts.mix(x, routes, onto, self.target)
@@ -192,29 +207,56 @@ class GpuOps(Ops):
             self._logits = x.new_empty(self.graph_rows, vocabulary, dtype=torch.float32)
         shape = (len(rows), vocabulary)
         out = self._logits[: len(rows)] if self._capturing else x.new_empty(shape, dtype=torch.float32)
+        if len(rows) and weight.units is not None:
+            return matmul_int8.matmul(self._quantised(x), weight, self.target, rows=rows, out=out)
         return matmul.matmul(x, weight.data, self.target, rows=rows, out=out, scale=weight.scale) if len(rows) else out
 
     def tap(
         self, stream: Tensor, codes: Tensor, vectors: Tensor, read: bool, norm: Norm | None, x: Tensor
     ) -> Tensor | None:
+        self._fresh = None
         return tap.tap(stream, codes, vectors, read, norm, x, self.target)
 
     def project(self, x: Tensor, weight: Matrix) -> Tensor:
         with torch.cuda.device_of(x):
             rows = torch.arange(len(x), dtype=torch.int32, device=x.device)
-            return self.logits(x.to(weight.data.dtype).contiguous(), rows, weight)
+            return self.logits(x.to(weight.dtype).contiguous(), rows, weight)
 
     def back_project(self, x: Tensor, weight: Matrix) -> Tensor:
-        if self.batch_invariant:
+        if self.batch_invariant or weight.units is not None:
             from latentfuse_kernels.gpu.backward import product  # whose package imports this one
 
-            return product.back_project(x.float().contiguous(), weight, self.target)
+            with torch.cuda.device_of(x):
+                return product.back_project(x.float().contiguous(), weight, self.target)
         if weight.data.dtype != torch.bfloat16 or not x.is_cuda:  # in float16, a small `x` would vanish
             return super().back_project(x, weight)
         return torch.mm(x.bfloat16(), weight.data, torch.float32) * weight.scale
 
     def _project(self, x: Tensor, weight: Matrix) -> Tensor:
         """[parts, T, N], to be added in order."""
+        if weight.units is not None:
+            return matmul_int8.matmul(self._quantised(x), weight, self.target)
         if len(x) <= CUBLAS_ROWS or self.batch_invariant or not x.is_cuda:
             return matmul.matmul(x, weight.data, self.target, partial=True)
         return (torch.mm(x, weight.data.T) if x.itemsize == 4 else torch.mm(x, weight.data.T, torch.float32))[None]
+
+    def _add_norm(self, delta: Tensor | None, before_add: Norm | None, residual: Tensor, norm: Norm) -> Tensor:
+        quantised = self._room(residual)
+        return self._made(add_norm(delta, before_add, residual, norm, self.target, quantised), quantised)
+
+    def _run(self, rows: int) -> int:
+        """The activations that share a unit. Many rows take longer runs, which leave fewer sums to scale."""
+        return int8.TURN if rows <= CUBLAS_ROWS or self.batch_invariant else int8.RUN
+
+    def _room(self, like: Tensor, in_turns: bool = False) -> Quantised | None:
+        """Where a kernel puts its result in int8, if it should. With `in_turns`, it sees only a turn at a time."""
+        run = self._run(len(like))
+        return Quantised.empty(like, run) if self._quantises and (run == int8.TURN or not in_turns) else None
+
+    def _made(self, x: Tensor, quantised: Quantised | None) -> Tensor:
+        self._fresh = (x, quantised) if quantised else None
+        return x
+
+    def _quantised(self, x: Tensor) -> Quantised:
+        fresh, self._fresh = self._fresh, None
+        return fresh[1] if fresh and fresh[0] is x else quantise(x, self._run(len(x)), self.target)

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from latentfuse_kernels.arguments import Attention, Layout
+from latentfuse_kernels.gpu.quantise import TURN, Quantised, store_quantised
 from latentfuse_kernels.gpu.softmax import EXACT, UNSEEN, attend_chunk, merge_chunk, score_scale
 from latentfuse_kernels.gpu.target import Target, prefetch_lines, start_next, wait
 from latentfuse_kernels.gpu.tiling import MAX_PARTIALS, Tiling
@@ -101,6 +102,8 @@ def _merge_chunks(
     positions_ptr: tl.tensor,
     plan_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    whole_ptr: tl.tensor,
+    units_ptr: tl.tensor,
     HEADS: tl.constexpr,
     D: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -123,11 +126,18 @@ def _merge_chunks(
             result = tl.load(partial_ptr + partial * D + d, tl.where(present, d < D, False), 0.0)
             weight = tl.load(weight_ptr + partial, present, float("-inf"))
             mixed, total, best = merge_chunk(mixed, total, best, result, weight)
-    tl.store(out_ptr + (row * HEADS + head) * D + d, mixed / tl.maximum(total, 1.0), d < D)
+    mixed = (mixed / tl.maximum(total, 1.0)).to(out_ptr.dtype.element_ty)
+    tl.store(out_ptr + (row * HEADS + head) * D + d, mixed, d < D)
+    if whole_ptr is not None:
+        turns, first_turn = tl.arange(0, BLOCK_D // TURN)[:, None], (row * HEADS + head) * (D // TURN)
+        mixed = tl.reshape(mixed, (BLOCK_D // TURN, TURN))
+        store_quantised(mixed, whole_ptr, units_ptr, first_turn + turns, turns < D // TURN)
 
 
-def attention(q: Tensor, layer: Attention, cache: Tensor, layout: Layout, target: Target) -> Tensor:
-    """Rows in the plan's long runs come out as zeros."""
+def attention(
+    q: Tensor, layer: Attention, cache: Tensor, layout: Layout, target: Target, quantised: Quantised | None = None
+) -> Tensor:
+    """Rows in the plan's long runs come out as zeros. If a head is whole turns, it can fill `quantised` too."""
     assert layout.plan_words is not None
     group = layer.heads // layer.kv_heads
     tiling = Tiling.of(layer, target)
@@ -158,6 +168,11 @@ def attention(q: Tensor, layer: Attention, cache: Tensor, layout: Layout, target
             **common,
         )
         _merge_chunks[end - first, layer.heads](
-            partial, weight, positions, words, out[first:end], HEADS=layer.heads, num_warps=1, num_stages=1, **common
+            *(partial, weight, positions, words, out[first:end]),
+            *([it[first:end] for it in quantised] if quantised else (None, None)),
+            HEADS=layer.heads,
+            num_warps=1,
+            num_stages=1,
+            **common,
         )
     return out

@@ -9,9 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from latentfuse_kernels.arguments import Router, Routes
-from latentfuse_kernels.gpu.matmul import activated, load_sum
+from latentfuse_kernels.gpu.matmul import activated, add_gradient, load_sum
+from latentfuse_kernels.gpu.matmul_int8 import sum_runs
+from latentfuse_kernels.gpu.quantise import TURN, quantise, rotated
 from latentfuse_kernels.gpu.target import Target, start_next, wait
 from latentfuse_kernels.gpu.top_k import NOTHING, rank
+from latentfuse_kernels.matrix import Matrix
 
 
 @triton.jit(do_not_specialize=["T", "parts"], do_not_specialize_on_alignment=["positions_ptr"])
@@ -92,13 +95,16 @@ def route(logits: Tensor, router: Router, positions: Tensor | None, target: Targ
 @triton.jit
 def _routed(
     x_ptr: tl.tensor,
+    x_units_ptr: tl.tensor,
     w_ptr: tl.tensor,
+    w_units_ptr: tl.tensor,
     out_ptr: tl.tensor,
     order_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     E: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
+    STORED: tl.constexpr,
     REPEAT: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BACK: tl.constexpr,
@@ -122,22 +128,29 @@ def _routed(
     pairs = tl.load(order_ptr + m, live, 0).to(tl.int64)
 
     n, k = tile_n * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
-    real = n < N
+    n = tl.minimum(n, (STORED if BACK else N) - 1)
     if ACTIVATION is not None:  # gate and up rows alternate in a tile
         n = n // 2 + n % 2 * (N // 2)
-    STRIDE: tl.constexpr = N if BACK else 1  # of the weights, along K
-    w_ptrs = w_ptr + expert.to(tl.int64) * (N * K) + n[:, None] * (1 if BACK else K) + k[None, :] * STRIDE
-    x_ptrs = x_ptr + (pairs // REPEAT)[None, :] * K + k[:, None]
-    total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for first in range(0, K, BLOCK_K):
-        inside = (first + k < K) | (K % BLOCK_K == 0)
-        w = tl.load(w_ptrs + first * STRIDE, real[:, None] & inside[None, :], 0.0)
-        x = tl.load(x_ptrs + first, inside[:, None] & live[None, :], 0.0)
-        if BACK and w.dtype == tl.float16:  # a gradient can lie far outside its range, so each row is scaled
-            unit = tl.maximum(tl.max(tl.abs(x), 0, keep_dims=True) * 2.0**-15, 2.0**-120)
-            total = tl.fma(tl.dot(w, (x / unit).to(tl.float16)), unit, total)
-        else:
-            total = tl.dot(w, x.to(w.dtype), total, input_precision="ieee")
+    first_row = expert.to(tl.int64) * (K if BACK else N)
+    if x_units_ptr is not None:
+        LENGTH: tl.constexpr = (STORED + BLOCK_K - 1) // BLOCK_K * BLOCK_K
+        w_rows = w_ptr + (first_row + n) * STORED
+        total = sum_runs(w_rows, x_ptr, x_units_ptr, pairs // REPEAT, live, 0, STORED, LENGTH, TURN, BLOCK_K)
+        total *= tl.load(w_units_ptr + first_row + n)[:, None]
+    else:
+        STRIDE: tl.constexpr = STORED if BACK else 1  # of the weights, along K
+        w_ptrs = w_ptr + first_row * STORED + n[:, None] * (1 if BACK else K) + k[None, :] * STRIDE
+        x_ptrs = x_ptr + (pairs // REPEAT)[None, :] * K + k[:, None]
+        total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+        for first in range(0, K, BLOCK_K):
+            inside = (first + k < K) | (K % BLOCK_K == 0)
+            w = tl.load(w_ptrs + first * STRIDE, inside[None, :], 0)
+            x = tl.load(x_ptrs + first, inside[:, None] & live[None, :], 0.0)
+            if w_units_ptr is not None:
+                x *= tl.load(w_units_ptr + first_row + first + k, inside, 0.0)[:, None]
+            total = add_gradient(w, x, total) if BACK else tl.dot(w, x.to(w.dtype), total, input_precision="ieee")
+        if w_units_ptr is not None:
+            total = tl.trans(rotated(tl.trans(total)))
 
     result = activated(tl.trans(total), ACTIVATION)
     WIDTH: tl.constexpr = N if ACTIVATION is None else N // 2
@@ -146,21 +159,24 @@ def _routed(
 
 
 def routed(
-    x: Tensor, weight: Tensor, routes: Routes, activation: str | None, target: Target, back: bool = False
+    x: Tensor, weight: Matrix, routes: Routes, activation: str | None, target: Target, back: bool = False
 ) -> Tensor:
     pairs, count = len(routes.order), routes.expert_count
-    n, k = (weight.shape[1] if back else len(weight) // count), x.shape[1]
+    n, k = (weight.inputs if back else len(weight) // count), x.shape[1]
+    itemsize, in_int8 = weight.data.itemsize, weight.units is not None and not back
     out = x.new_empty(pairs, n // 2) if activation else x.new_empty(pairs, n, dtype=torch.float32)
     # Room for twice an expert's even share of the pairs, so that few experts are read twice.
-    block_m = min(max(triton.next_power_of_2(2 * pairs // count), 16), 128 if x.itemsize == 2 else 64)
-    block_n, block_k = max(block_m, 64), 32 if weight.itemsize == 4 else 128 if block_m <= 32 and not back else 64
+    block_m = min(max(triton.next_power_of_2(2 * pairs // count), 16), 128 if x.itemsize == itemsize == 2 else 64)
+    block_n, block_k = max(block_m, 64), 32 if itemsize == 4 else 128 if block_m <= 32 and not back else 64
     room = target.shared_bytes // (2 if block_m <= 64 else 1) - 1024  # small tiles share a multiprocessor
     # At most this many tiles: each expert that is chosen may leave one nearly empty.
     _routed[triton.cdiv(n, block_n), (pairs + min(pairs, count) * (block_m - 1)) // block_m](
-        *(x, weight, out, routes.order, routes.starts),
+        *(quantise(x, TURN.value, target) if in_int8 else (x, None)),
+        *(weight.data, weight.units, out, routes.order, routes.starts),
         E=count,
         N=n,
         K=k,
+        STORED=weight.data[0].numel(),
         REPEAT=pairs // len(x),
         ACTIVATION=activation,
         BACK=back,
@@ -169,9 +185,7 @@ def routed(
         BLOCK_N=block_n,
         BLOCK_K=block_k,
         num_warps=block_n // 16,
-        num_stages=min(
-            room // ((block_m * x.itemsize + block_n * weight.itemsize) * block_k), 5 if weight.itemsize == 2 else 2
-        ),
+        num_stages=min(room // ((block_m * x.itemsize + block_n * itemsize) * block_k), 5 if itemsize <= 2 else 2),
         **target.overlap,
     )
     return out

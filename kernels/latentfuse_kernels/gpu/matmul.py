@@ -29,6 +29,17 @@ def activated(tile: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     return tile
 
 
+@triton.jit
+def add_gradient(w: tl.tensor, x: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total + w @ x` for an fp32 gradient `x`. It can lie far outside fp16's range, so each row is scaled for that."""
+    if w.dtype == tl.float16 or w.dtype == tl.int8:
+        unit = tl.maximum(tl.max(tl.abs(x), 0, keep_dims=True) * 2.0**-15, 2.0**-120)
+        total = tl.fma(tl.dot(w.to(tl.float16), (x / unit).to(tl.float16)), unit, total)
+    else:
+        total = tl.dot(w, x.to(w.dtype), total, input_precision="ieee")
+    return total
+
+
 @triton.jit(do_not_specialize=["M", "prefetched"], do_not_specialize_on_alignment=["rows_ptr"])
 def _matmul(
     x_ptr: tl.tensor,

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from latentfuse_kernels.arguments import Norm
 from latentfuse_kernels.gpu.matmul import load_sum
+from latentfuse_kernels.gpu.quantise import Quantised, store_quantised
 from latentfuse_kernels.gpu.target import Target, start_next, wait
 
 
@@ -16,6 +17,8 @@ def _add_norm(
     out_ptr: tl.tensor,
     before_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    whole_ptr: tl.tensor,
+    units_ptr: tl.tensor,
     T: tl.tensor,
     parts: tl.tensor,
     before_eps: tl.tensor,
@@ -24,6 +27,7 @@ def _add_norm(
     offset: tl.tensor,
     H: tl.constexpr,
     BLOCK: tl.constexpr,
+    RUN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     start_next(PDL)
@@ -40,7 +44,12 @@ def _add_norm(
             delta = normalised(delta, before_eps, H) * before_scale
         x += delta
         tl.store(residual_ptr + places, x, inside)
-    tl.store(out_ptr + places, normalised(x, eps, H) * scale, inside)
+    x = (normalised(x, eps, H) * scale).to(out_ptr.dtype.element_ty)
+    tl.store(out_ptr + places, x, inside)
+    if whole_ptr is not None:
+        RUNS: tl.constexpr = (H + RUN - 1) // RUN
+        runs, x = tl.arange(0, BLOCK // RUN)[:, None], tl.reshape(tl.where(inside, x, 0.0), (BLOCK // RUN, RUN))
+        store_quantised(x, whole_ptr, units_ptr, tl.program_id(0) * RUNS + runs, runs < RUNS)
 
 
 @triton.jit
@@ -51,16 +60,25 @@ def normalised(x: tl.tensor, eps: tl.tensor, H: tl.constexpr) -> tl.tensor:
     return x
 
 
-def add_norm(delta: Tensor | None, before: Norm | None, residual: Tensor, norm: Norm, target: Target) -> Tensor:
-    """Adds `delta` [parts, T, H] to `residual` in place, and returns its norm."""
+def add_norm(
+    delta: Tensor | None,
+    before: Norm | None,
+    residual: Tensor,
+    norm: Norm,
+    target: Target,
+    quantised: Quantised | None = None,
+) -> Tensor:
+    """Adds `delta` [parts, T, H] to `residual` in place, and returns its norm, which also goes into `quantised`."""
     rows, hidden = residual.shape
     out, block = residual.new_empty(rows, hidden, dtype=norm.weight.dtype), triton.next_power_of_2(hidden)
+    run = quantised.run if quantised else 0
     _add_norm[(rows,)](
         delta,
         residual,
         out,
         before and before.weight,
         norm.weight,
+        *(quantised or (None, None)),
         rows,
         0 if delta is None else len(delta),
         (before or norm).eps,
@@ -68,7 +86,8 @@ def add_norm(delta: Tensor | None, before: Norm | None, residual: Tensor, norm: 
         norm.eps,
         norm.offset,
         H=hidden,
-        BLOCK=block,
+        BLOCK=max(block, run),
+        RUN=run,
         num_warps=min(max(block // 256, 1), 16),
         **target.overlap,
     )

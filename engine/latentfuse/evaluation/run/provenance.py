@@ -35,6 +35,7 @@ def shared_settings(engine: EngineSettings, prompt: dict[str, Any], problems: Se
         "model": str(folder.resolve()) if folder.is_dir() else engine.model,
         "checkpoint": _checkpoint_digest(folder) if folder.is_dir() else None,
         "dtype": engine.dtype,
+        **({"quantize": engine.quantize} if engine.quantize else {}),  # other runs keep their folders' names
         "batch_invariant": engine.batch_invariant,
         **json.loads(json.dumps(given)),
         "instruction": default if prompt["instruction"] is None else prompt["instruction"],

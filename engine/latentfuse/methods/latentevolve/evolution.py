@@ -20,10 +20,10 @@ from latentfuse.model.checkpoint import Checkpoint
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:
-    """Of some weights' signs, which survive a cast or a new folder name, and do not survive fine-tuning."""
+    """Of some weights' signs, which survive a cast, int8 or a new folder name, and do not survive fine-tuning."""
     weights, digest = checkpoint.decoder.weights, hashlib.sha256()
     for matrix in [weights.head, *(it for layer in weights.layers for it in (layer.attention.weight, layer.mlp.down))]:
-        digest.update(matrix.spread_rows(16).signbit().cpu().numpy().tobytes())
+        digest.update(matrix.signs())
     return digest.hexdigest()[:16]
 
 

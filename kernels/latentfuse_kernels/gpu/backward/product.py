@@ -4,22 +4,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from latentfuse_kernels.gpu.matmul import MAX_SEGMENTS
+from latentfuse_kernels.gpu.matmul import MAX_SEGMENTS, add_gradient
 from latentfuse_kernels.gpu.parts import add_parts
+from latentfuse_kernels.gpu.quantise import rotated
 from latentfuse_kernels.gpu.target import Target
 from latentfuse_kernels.matrix import Matrix
 
-COLUMNS = 64
+COLUMNS = 64  # a turn of int8
 
 
 @triton.jit(do_not_specialize=["M"])
 def _back_project(
     x_ptr: tl.tensor,
     w_ptr: tl.tensor,
+    units_ptr: tl.tensor,
     out_ptr: tl.tensor,
     M: tl.tensor,
     scale: tl.tensor,
     N: tl.constexpr,
+    STORED: tl.constexpr,
     K: tl.constexpr,
     STEPS: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -31,13 +34,13 @@ def _back_project(
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for step in range(STEPS):
         k = (part * STEPS + step) * BLOCK_K + tl.arange(0, BLOCK_K)
-        w = tl.load(w_ptr + k.to(tl.int64)[None, :] * N + n, (k < K)[None, :] & (n < N), 0.0)
+        w = tl.load(w_ptr + k.to(tl.int64)[None, :] * STORED + n, (k < K)[None, :] & (n < STORED), 0)
         x = tl.load(x_ptr + m * K + k[:, None], (k < K)[:, None] & (m < M), 0.0)
-        if w_ptr.dtype.element_ty == tl.float16:  # a gradient can lie far outside its range, so each row is scaled
-            unit = tl.maximum(tl.max(tl.abs(x), 0, keep_dims=True) * 2.0**-15, 2.0**-120)
-            total = tl.fma(tl.dot(w, (x / unit).to(tl.float16)), unit, total)
-        else:
-            total = tl.dot(w, x.to(w.dtype), total, input_precision="ieee")
+        if units_ptr is not None:
+            x *= tl.load(units_ptr + k, k < K, 0.0)[:, None]
+        total = add_gradient(w, x, total)
+    if units_ptr is not None:
+        total = tl.trans(rotated(tl.trans(total)))
     tl.store(out_ptr + (part * M + m) * N + n, total * scale, (m < M) & (n < N))
 
 
@@ -48,8 +51,9 @@ def back_project(x: Tensor, weight: Matrix, target: Target) -> Tensor:
     parts = min(triton.cdiv(3 * target.multiprocessors, tiles), triton.cdiv(k, 512), MAX_SEGMENTS.value)
     out, rows = x.new_empty(parts, m, n), min(max(triton.next_power_of_2(m), 16), 64)
     _back_project[triton.cdiv(m, rows), tiles, parts](
-        *(x, weight.data, out, m, float(weight.scale)),
+        *(x, weight.data, weight.units, out, m, float(weight.scale)),
         N=n,
+        STORED=weight.data[0].numel(),
         K=k,
         STEPS=triton.cdiv(k, parts * depth),
         BLOCK_M=rows,

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 import gguf
 import llama_cpp
@@ -17,11 +18,17 @@ CACHE = Path.home() / ".cache" / "latentfuse" / "gguf"
 BATCH = 2048
 
 
-def write_gguf(name: str) -> Path:
-    """A bf16 GGUF of a Llama-architecture checkpoint, without its tokenizer. It is written once."""
-    path = CACHE / f"{name.strip('/').replace('/', '--')}-bf16.gguf"
+def write_gguf(name: str, kind: str = "bf16") -> Path:
+    """A GGUF of a Llama-architecture checkpoint, without its tokenizer, in bf16, Q8_0 or Q4_0. It is written once."""
+    path = CACHE / f"{name.strip('/').replace('/', '--')}-{kind}.gguf"
     if path.exists():
         return path
+    if kind != "bf16":
+        settings, unfinished = llama_cpp.llama_model_quantize_default_params(), path.with_suffix(".part")
+        settings.ftype = getattr(gguf.LlamaFileType, f"MOSTLY_{kind}")
+        if llama_cpp.llama_model_quantize(bytes(write_gguf(name)), bytes(unfinished), settings):
+            raise RuntimeError(f"llama.cpp could not quantise {name} to {kind}")
+        return unfinished.rename(path)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     config = model.config
     if config.model_type != "llama" or config.rope_parameters["rope_type"] != "default":
@@ -64,32 +71,37 @@ class LlamaCpp:
     `flash_attention` is fixed for the object's life. `fastest` tries both settings on the work to be timed.
     """
 
-    def __init__(self, name: str, sequences: int = 1, context: int = 2048, flash_attention: bool = True) -> None:
+    def __init__(
+        self, name: str, kind: str = "bf16", sequences: int = 1, context: int = 2048, flash_attention: bool = True
+    ) -> None:
         set_verbose(False)
         llama_cpp.llama_backend_init()
-        self.sequences = sequences
-        model = llama_cpp.llama_model_load_from_file(bytes(write_gguf(name)), llama_cpp.llama_model_default_params())
+        self.sequences, path = sequences, write_gguf(name, kind)
+        model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
         settings = llama_cpp.llama_context_default_params()
         settings.n_ctx, settings.n_batch, settings.n_seq_max = sequences * context, BATCH, sequences
         settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
         settings.flash_attn_type = int(flash_attention)
         self._context = model and llama_cpp.llama_init_from_model(model, settings)
         if not self._context:
-            raise RuntimeError(f"llama.cpp could not load {write_gguf(name)} for {sequences} x {context} tokens")
+            raise RuntimeError(f"llama.cpp could not load {path} for {sequences} x {context} tokens")
         self._memory = llama_cpp.llama_get_memory(self._context)
         self._vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         self._batch = llama_cpp.llama_batch_init(BATCH, 0, 1)
         weakref.finalize(self, _free, self._batch, self._context, model)
 
     @classmethod
-    def fastest(cls, work: Callable[["LlamaCpp"], Callable[[], object]], name: str, **sizes: int) -> "LlamaCpp":
+    def fastest(cls, work: Callable[["LlamaCpp"], Callable[[], object]], name: str, **sizes: Any) -> "LlamaCpp":
         """The peer, with flash attention on or off, on which the function that `work(peer)` returns runs sooner."""
         peers = {flash: cls(name, flash_attention=flash, **sizes) for flash in (True, False)}
         times = race({flash: work(peer) for flash, peer in peers.items()}, rounds=3, warm_up=False)
         return peers[min(times, key=times.get)]
 
     def _decode(self, rows: Sequence[tuple[int, int, int]], outputs: int) -> list[int]:
-        """Run rows of (sequence, position, token), and return the greedy tokens after the last `outputs`."""
+        return self._run(rows, outputs).argmax(1).tolist()
+
+    def _run(self, rows: Sequence[tuple[int, int, int]], outputs: int) -> np.ndarray:
+        """Run rows of (sequence, position, token), and return the logits of the last `outputs`."""
         batch = self._batch
         for first in range(0, len(rows), BATCH):
             batch.n_tokens = min(BATCH, len(rows) - first)
@@ -98,13 +110,16 @@ class LlamaCpp:
                 batch.logits[i] = first + i >= len(rows) - outputs
             if status := llama_cpp.llama_decode(self._context, batch):
                 raise RuntimeError(f"llama_decode returned {status}; 1 means that `context` is too small")
-        logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), (outputs, self._vocabulary))
-        return logits.argmax(1).tolist()
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), (outputs, self._vocabulary))
+
+    def logits(self, ids: Sequence[int], outputs: int) -> torch.Tensor:
+        """Start sequence 0 afresh with `ids`, and return the last rows' logits."""
+        llama_cpp.llama_memory_clear(self._memory, False)
+        return torch.tensor(self._run([(0, position, token) for position, token in enumerate(ids)], outputs))
 
     def prefill(self, ids: Sequence[int]) -> int:
         """Start sequence 0 afresh with `ids`, and return the next token."""
-        llama_cpp.llama_memory_clear(self._memory, False)
-        return self._decode([(0, position, token) for position, token in enumerate(ids)], 1)[0]
+        return int(self.logits(ids, 1).argmax())
 
     def decode_step(self, ids: Sequence[int]) -> Callable[[], list[int]]:
         """A function that runs one step: a token for every sequence, each after its own copy of `ids`' KV."""

@@ -1,16 +1,17 @@
 """What differs between the supported versions of transformers, from 4.53 on. No other module asks for the version."""
 
-from collections.abc import Callable, Iterator, Sequence
+import inspect
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from copy import copy
 from importlib import import_module
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer, DynamicCache, PreTrainedTokenizerFast, cache_utils
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast, cache_utils
 from transformers.configuration_utils import PretrainedConfig
+from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.utils import logging
 
@@ -23,6 +24,9 @@ CACHE_CLASSES = [
     for name in ("DynamicCache", "DynamicLayer", "DynamicSlidingWindowLayer")
     if hasattr(cache_utils, name)
 ]
+CACHE_NAMES = ("cache", "past_key_values", "past_key_value")  # the newest first; the last is that of old layers
+CACHE_NAME = next(name for name in CACHE_NAMES if name in BaseModelOutputWithPast.__dataclass_fields__)
+LAYER_CACHE_NAME = CACHE_NAME if VERSION >= (4, 56) else "past_key_value"
 EXPERTS_MODULE = import_module("transformers.integrations.moe") if VERSION_5 else None
 SLIDING = "sliding_attention"
 
@@ -122,47 +126,6 @@ def experts_implementation(config: Any) -> str:
     return getattr(config, "_experts_implementation", None) or "eager"
 
 
-def cache_tensors(cache: Any) -> list[Tensor]:
-    """The keys and then the values of each layer of a DynamicCache."""
-    if VERSION >= (4, 54):
-        return [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
-    return [tensor for pair in zip(cache.key_cache, cache.value_cache, strict=True) for tensor in pair]
-
-
-def cache_maker(config: Any, like: Tensor) -> Callable[[Sequence[Tensor]], Any]:
-    """The inverse of `cache_tensors`: it makes the cache that such a model returns, in the dtype of `like`."""
-    if VERSION < (4, 56):  # a model's own cache keeps every position, in sliding layers too
-        return lambda tensors: DynamicCache.from_legacy_cache(list(zip(tensors[::2], tensors[1::2], strict=True)))
-    empty = DynamicCache(config=config)
-    for layer in empty.layers:
-        layer.lazy_initialization(*[like] * (2 if VERSION_5 else 1))  # it reads only their dtype and device
-
-    def make(tensors: Sequence[Tensor]) -> Any:
-        cache = copy(empty)  # a millisecond quicker than making one
-        cache.layers = [copy(layer) for layer in cache.layers]
-        for layer, keys, values in zip(cache.layers, tensors[::2], tensors[1::2], strict=True):
-            if layer.is_sliding:
-                layer.update(keys, values)
-            else:  # `update` would copy them again
-                layer.keys, layer.values = keys, values
-        return cache
-
-    return make
-
-
-def generate_with_loop(model: Any, loop: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    """transformers prepares the call, and `loop` decodes, as a `custom_generate` function does."""
-    if VERSION >= (4, 56):
-        return type(model).generate(model, **arguments | {"custom_generate": loop})
-
-    def decode(input_ids: Tensor, *scorers: Any, synced_gpus: Any = None, streamer: Any = None, **rest: Any) -> Any:
-        return loop(model, input_ids, **rest)
-
-    loops = ["_sample", "_beam_search", "_group_beam_search", "_constrained_beam_search", "_contrastive_search"]
-    vars(stand_in := copy(model)).update(dict.fromkeys([*loops, "_assisted_decoding", "_dola_decoding"], decode))
-    return type(model).generate(stand_in, **arguments)
-
-
 @contextmanager
 def no_progress_bars() -> Iterator[None]:
     with ExitStack() as stack:
@@ -173,3 +136,39 @@ def no_progress_bars() -> Iterator[None]:
             stack.callback(setattr, logging, "_tqdm_active", logging.is_progress_bar_enabled())
             logging._tqdm_active = False
         yield
+
+
+def cache_among(arguments: dict[str, Any]) -> Any:
+    """The cache in a call of a model or of a layer, or None."""
+    return next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
+
+
+def cache_state(cache: Any, index: int) -> tuple[int, int | None] | None:
+    """The positions that a DynamicCache's layer has seen, and its window. None if it is of another kind than these."""
+    if VERSION < (4, 54) or index >= len(cache.layers):
+        return cache.get_seq_length(index), None
+    layer = cache.layers[index]
+    return (layer.get_seq_length(), vars(layer).get("sliding_window")) if type(layer) in CACHE_CLASSES else None
+
+
+def cached_layer(cache: Any, index: int) -> tuple[Tensor, Tensor]:
+    """The keys and values of one layer of a DynamicCache."""
+    if VERSION < (4, 54):
+        return cache.key_cache[index], cache.value_cache[index]
+    return cache.layers[index].keys, cache.layers[index].values
+
+
+def extend_cache(cache: Any, layers: range, tensors: Sequence[Tensor]) -> None:
+    """Append the first of those layers' keys, its values, the second's keys and so on. The cache gets copies."""
+    for index, keys, values in zip(layers, tensors[::2], tensors[1::2], strict=True):
+        cache.update(*((keys, values) if VERSION >= (4, 56) else (keys.clone(), values.clone())), index)
+
+
+def layers_return_tuples(decoder: Any) -> bool:
+    """Version 4 moved its families one at a time from `(hidden_states, ...)` to the tensor alone."""
+    return not VERSION_5 and "layer_outputs" in inspect.unwrap(type(decoder).forward).__code__.co_varnames
+
+
+def layer_stream(output: Any) -> Tensor:
+    """The hidden states in what a decoder layer returns."""
+    return output[0] if isinstance(output, tuple) else output

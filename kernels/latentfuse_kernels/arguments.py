@@ -132,7 +132,7 @@ class Plan:
 class Layout:
     """Where a step's rows stand. All int32.
 
-    Row r attends to the slots `table[starts[r] : starts[r] + positions[r] + 1]`, the last of which is its own.
+    Row r attends to the slots `table[starts[r] : starts[r] + positions[r] + 1]`, the last of which is usually its own.
     A padding row has position -1 and slot -1: it writes no KV, and its results are unspecified. Any other row with
     slot -1 is computed again for its state alone, and reads the KV that it wrote before.
 

@@ -16,8 +16,8 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture
 def run(tiny_checkpoint, monkeypatch, capsys):
-    def output_of(name):
-        monkeypatch.setattr("sys.argv", [name, tiny_checkpoint])
+    def output_of(name, *arguments):
+        monkeypatch.setattr("sys.argv", [name, tiny_checkpoint, *arguments])
         runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
         return capsys.readouterr().out
 
@@ -29,6 +29,17 @@ def test_the_script_prints_the_same_without_its_one_line(run, monkeypatch):
     assert usage.startswith("calls=11, fallbacks={}")
     monkeypatch.setattr("latentfuse.acceleration.accelerate", lambda it: vars(it).update(acceleration="") or it)
     assert run("accelerate_a_script.py") == fast + "\n"
+
+
+def test_the_harness_scores_the_manuals_task_alike(run, tmp_path, monkeypatch):
+    pytest.importorskip("lm_eval")
+    manual = (ROOT / "docs" / "accelerate.md").read_text("utf-8")
+    for name, content in re.findall(r"`(sums\.\w+)`:\n\n```\w+\n(.*?)```", manual, re.DOTALL):
+        (tmp_path / name).write_text(content, "utf-8")
+    monkeypatch.chdir(tmp_path)
+    plain, fast, usage = run("harness.py", "sums.yaml").splitlines()[-3:]
+    assert "exact_match" in plain and plain.partition("{")[2] == fast.partition("{")[2]
+    assert usage.startswith("Acceleration(calls=2, fallbacks={}")
 
 
 def reward_traces(output):

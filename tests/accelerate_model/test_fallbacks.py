@@ -28,28 +28,18 @@ def under_autocast(model):
         return model(ids(8)).logits
 
 
-def with_nan(model):
-    x = embeddings(model, 8)
-    x[0, 3] = torch.nan
-    return model.generate(inputs_embeds=x, max_new_tokens=2)
+class Subclassed(DynamicCache):
+    def update(self, keys, values, *args, **kwargs):
+        return super().update(keys, 2 * values, *args, **kwargs)
 
 
 CALLS = {
     "attention outputs": attentions,
-    "its own cache": lambda it: it(ids(8), past_key_values=DynamicCache()),
-    "has padding, whose": lambda it: it(ids(8), attention_mask=mask(0, 1)),
-    "other than on the left": lambda it: it.generate(ids(8), attention_mask=mask(3), max_new_tokens=3),
-    "position_ids": lambda it: it(ids(8), position_ids=2 * torch.arange(8, device=tiny.DEVICE)[None]),
+    "Subclassed": lambda it: it(ids(8), None, None, Subclassed()).logits,
+    "attention mask is not": lambda it: it(ids(8), attention_mask=mask(3).bool().expand(1, 1, 8, 8)),
+    "packed sequences": lambda it: it(ids(8), position_ids=torch.arange(8).to(ids(1))[None] % 4, use_cache=False),
     "is_causal": lambda it: it(ids(8), is_causal=False),
-    "chosen layers": lambda it: it(ids(8), output_hidden_states=[1]),
-    "beam search": lambda it: it.generate(ids(8), num_beams=3, max_new_tokens=4),
-    "assisted generation": lambda it: it.generate(ids(8), prompt_lookup_num_tokens=2, max_new_tokens=4),
-    "tokenizer": lambda it: it.generate(ids(8), stop_strings=["a"], tokenizer=tiny.tokenizer(), max_new_tokens=1),
-    "use_cache=False": lambda it: it.generate(
-        ids(8), max_new_tokens=3, use_cache=False, output_hidden_states=True, return_dict_in_generate=True
-    ),
     "autocast": under_autocast,
-    "not finite": with_nan,
     "torch.func": lambda it: torch.func.grad(lambda x: it(inputs_embeds=x).logits.sum())(embeddings(it, 8)),
 }
 
@@ -78,7 +68,7 @@ def layer(model):
 
 
 CHANGES = {
-    "a module has hooks": lambda it: layer(it).register_forward_hook(lambda module, args, output: output + 1),
+    "a module has hooks": lambda it: layer(it).mlp.register_forward_hook(lambda module, args, output: output + 1),
     "training mode": lambda it: it.train(),
     "forward was replaced": lambda it: setattr(layer(it).mlp, "forward", lambda x: x),
     "not those that": lambda it: setattr(layer(it).self_attn, "scaling", 1.0),
@@ -114,9 +104,9 @@ def test_a_kernel_that_transformers_put_in_counts_as_its_own():
     assert_agree(pair, forward_and_generate, fallback="forward was replaced")
 
 
-def test_a_hook_on_the_head_runs_and_its_removal_restores_speed():
+def test_removing_a_hook_restores_speed():
     pair = twins()
-    handles = [each.lm_head.register_forward_hook(lambda module, args, output: -output) for each in pair]
+    handles = [layer(each).mlp.register_forward_hook(lambda module, args, output: -output) for each in pair]
     assert_agree(pair, forward_and_generate, fallback="hooks")
     for handle in handles:
         handle.remove()

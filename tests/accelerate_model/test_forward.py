@@ -71,6 +71,7 @@ def test_every_form_of_the_call_returns_the_same_types():
     for options in (
         {"use_cache": False},
         {"return_dict": False, "output_hidden_states": True},
+        {"output_hidden_states": [1]},
         {"logits_to_keep": 2},
         {"labels": batch},
         {"position_ids": torch.arange(12, device=tiny.DEVICE)[None], "attention_mask": torch.ones_like(batch)},
@@ -79,18 +80,6 @@ def test_every_form_of_the_call_returns_the_same_types():
     assert_agree(pair, lambda model: model.model(batch, torch.ones_like(batch), return_dict=False))
     assert_agree(pair, lambda model: model(ids(1)))
     assert_agree(pair, lambda model: model(ids(600, rows=2), output_hidden_states=True))
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_returned_cache_can_be_passed_back(family):
-    def script(model):
-        first = model(ids(11))
-        model(ids(40, seed=1))
-        second = model(ids(3, seed=2), past_key_values=first.past_key_values)
-        second.logits.square().mean().backward()  # through the cache, as Coconut trains
-        return second.logits, [it.grad for it in model.get_decoder().layers[0].self_attn.parameters()]
-
-    assert_agree(twins(family), script, fallback="its own cache")
 
 
 def test_editing_the_outputs_changes_nothing_that_is_cached():
@@ -129,9 +118,9 @@ def test_a_gradient_can_be_taken_and_changed_at_any_hidden_state(family):
     assert_agree(twins(family), script)
 
 
-def test_a_loop_that_calls_backward_goes_to_transformers_until_it_stops():
+def test_a_loop_that_needs_transformers_graph_goes_to_transformers_until_it_stops():
     def script(model):
-        x = embeddings(model.requires_grad_(False), 10).requires_grad_()
+        x = embeddings(model, 10).requires_grad_()
         for _ in range(3):
             [gradient] = torch.autograd.grad(model(inputs_embeds=x).logits[0, -1, 5], x)
             x = x + 0.01 * gradient

@@ -82,7 +82,7 @@ def test_a_padded_batchs_cache_can_be_passed_back(family):
         cache = first.past_key_values
         return model.generate(first.sequences, attention_mask=mask, past_key_values=cache, max_new_tokens=5)
 
-    assert_agree(twins(family), script, fallback="its own cache")
+    assert_agree(twins(family), script)
 
 
 def test_a_callers_hooks_see_the_same_calls():
@@ -104,6 +104,36 @@ def test_a_callers_hooks_see_the_same_calls():
 
         hooks = {"logits_processor": LogitsProcessorList([process]), "stopping_criteria": StoppingCriteriaList([stop])}
         return model.generate(ids(7, rows=2), **hooks, streamer=Streamer(), max_new_tokens=9), seen
+
+    assert_agree(twins(), script)
+
+
+def test_greedy_rows_run_ahead_of_stopping_criteria_that_see_every_turn():
+    def script(model, **options):
+        seen = []
+
+        def stop(tokens, scores):
+            seen.append(tokens)
+            return tokens.shape[1] >= torch.tensor([16, 29, 22], device=tokens.device)
+
+        criteria = StoppingCriteriaList([stop])
+        return model.generate(**padded(), stopping_criteria=criteria, max_new_tokens=40, **options), seen
+
+    pair = twins()
+    engine = tiny.draft_freely(pair[1].acceleration._session.engine)
+    steps, run = [], engine.scheduler.runner.run
+    engine.scheduler.runner.run = lambda *step: steps.append(1) or run(*step)
+    assert_agree(pair, lambda it: script(it, eos_token_id=None))  # with which finished rows go on
+    steps.clear()
+    assert_agree(pair, lambda it: script(it, pad_token_id=0))
+    assert len(steps) < 12 and not engine.scheduler.running
+
+
+def test_logits_that_are_not_finite():
+    def script(model):
+        x = embeddings(model, 8, rows=2)
+        x[0, 3] = torch.nan
+        return model.generate(inputs_embeds=x, max_new_tokens=3)
 
     assert_agree(twins(), script)
 

@@ -15,7 +15,7 @@ def call(model, number):
         with torch.inference_mode():
             return model(batch, output_hidden_states=number % 2 == 0, use_cache=False)
     if kind == 2:
-        return model.generate(batch, max_new_tokens=2, num_beams=2)  # left to transformers
+        return model(batch, is_causal=True).logits  # left to transformers
     if kind == 3:
         return model(batch).logits
     x = embeddings(model, 8, number).requires_grad_()
@@ -35,4 +35,4 @@ def test_threads_get_the_plain_models_results_and_leave_it_whole():
     assert list(map(id, fast.parameters())) == parameters
     usage = fast.acceleration
     assert usage.calls + usage.fallbacks.total() == 100
-    assert [reason for reason in usage.fallbacks if "beam" not in reason and "backward" not in reason] == []
+    assert [reason for reason in usage.fallbacks if "is_causal" not in reason and "backward" not in reason] == []

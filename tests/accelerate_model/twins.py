@@ -36,7 +36,8 @@ def assert_same(actual, expected, tolerance=1e-4):
     if isinstance(expected, Cache):
         assert actual.get_seq_length() == expected.get_seq_length()
         assert [*map(type, getattr(actual, "layers", ()))] == [*map(type, getattr(expected, "layers", ()))]
-        assert_same(*(compat.cache_tensors(cache) for cache in (actual, expected)), tolerance)
+        layers = [[compat.cached_layer(it, index) for index in range(len(it))] for it in (actual, expected)]
+        assert_same(*layers, tolerance)
     elif isinstance(expected, dict):
         assert list(actual) == list(expected)
         assert_same(list(actual.values()), list(expected.values()), tolerance)

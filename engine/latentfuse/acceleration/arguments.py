@@ -1,76 +1,70 @@
 """Which arguments of transformers' `forward` and `generate` the engine can serve."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers import DynamicCache
 
+from latentfuse import compat
 from latentfuse.acceleration.support import Unsupported
-
-CACHE_NAMES = ("cache", "past_key_values")  # transformers has renamed it
-CACHE_NAME = next(name for name in CACHE_NAMES if name in BaseModelOutputWithPast.__dataclass_fields__)
-OTHER_LOOPS = ("assistant_model", "custom_generate", "synced_gpus", "tokenizer")
+from latentfuse.runtime.given_kv import Columns
 
 
 @dataclass(frozen=True)
 class Call:
-    """The arguments of a forward call that the engine can serve."""
+    """What the layers' arguments will mean, in a forward call that the engine can serve."""
 
-    ids: Tensor | None
-    embeddings: Tensor | None
-    use_cache: bool
+    columns: Columns
     hidden_states: bool
-    return_dict: bool
 
     @classmethod
     def read(cls, arguments: dict[str, Any], decoder: Any) -> "Call":
-        given = present(arguments)
-        use_cache, hidden_states, attentions, return_dict = (
-            given.pop(name, getattr(decoder.config, name, False))
-            for name in ("use_cache", "output_hidden_states", "output_attentions", "return_dict")
+        given, config = present(arguments), decoder.config
+        hidden_states, attentions = (
+            given.pop(name, getattr(config, name, False)) for name in ("output_hidden_states", "output_attentions")
         )
-        require_no_cache(given)
-        require_plain_outputs(attentions, hidden_states)
-        require_no_router_logits(given, decoder.config)
-        ids, embeddings = given.pop("input_ids", None), given.pop("inputs_embeds", None)
-        inputs = one_batch(ids, embeddings, decoder.embed_tokens.weight)
-        given.pop("labels", None)
-        if left_padding(given, inputs).any():
-            raise Unsupported("a forward call has padding, whose outputs depend on the attention implementation")
-        return cls(ids, embeddings, bool(use_cache), bool(hidden_states), return_dict is not False)
+        if attentions:
+            raise Unsupported("attention outputs were asked for")
+        require_no_router_logits(given, config)
+        cache = compat.cache_among(given)
+        if cache is not None and not is_plain_cache(cache):
+            raise Unsupported(f"the cache is a {type(cache).__name__}, and not a DynamicCache that stays on the device")
+        for name in (*compat.CACHE_NAMES, "use_cache", "return_dict", "labels"):  # the model's own code deals with them
+            given.pop(name, None)
+        inputs = one_batch(given.pop("input_ids", None), given.pop("inputs_embeds", None), decoder.embed_tokens.weight)
+        past = 0 if cache is None else cache.get_seq_length()
+        return cls(read_columns(given, inputs, past, config), hidden_states is not None and hidden_states is not False)
+
+    @property
+    def past(self) -> int:
+        return self.columns.past
+
+    @cached_property
+    def length(self) -> int:
+        """The lines of the rotation that it needs."""
+        return int(self.columns.positions.max()) + 1
 
     @property
     def positions(self) -> int:
-        inputs = self.embeddings if self.ids is None else self.ids
-        assert inputs is not None
-        return inputs.shape[0] * (inputs.shape[1] + 1)  # a request needs one slot to spare
+        """The size of the pool that it needs. A request needs one slot to spare."""
+        return max(self.columns.visible.size + len(self.columns.visible), self.length)
+
+    @cached_property
+    def is_prompt(self) -> bool:
+        """Whether its rows are whole sequences, which the prefix cache can hold."""
+        return not (self.past or self.columns.has_holes) and self.columns.are_sequences
+
+
+def is_plain_cache(cache: Any) -> bool:
+    return type(cache) is DynamicCache and not getattr(cache, "offloading", False)
 
 
 def present(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: it for name, it in arguments.items() if it is not None and not (isinstance(it, dict) and not it)}
-
-
-def require_no_cache(arguments: dict[str, Any]) -> None:
-    if any(arguments.get(name) is not None for name in CACHE_NAMES):
-        raise Unsupported("the caller passes its own cache")
-
-
-def require_plain_loop(arguments: dict[str, Any]) -> None:
-    require_no_cache(arguments)
-    for name in OTHER_LOOPS:
-        if arguments.get(name):
-            raise Unsupported(f"generate was given {name}")
-    if arguments.get("cache_implementation") is not None:
-        raise Unsupported("a cache_implementation was chosen")
-
-
-def require_plain_outputs(attentions: Any, hidden_states: Any) -> None:
-    if attentions:
-        raise Unsupported("attention outputs were asked for")
-    if hidden_states is not None and not isinstance(hidden_states, int):
-        raise Unsupported("hidden states of chosen layers were asked for")
 
 
 def require_no_router_logits(arguments: dict[str, Any], config: Any) -> None:
@@ -92,25 +86,33 @@ def one_batch(ids: Any, embeddings: Any, table: Tensor) -> Tensor:
     return inputs
 
 
-def left_padding(arguments: dict[str, Any], inputs: Tensor) -> Tensor:
-    """[B] on the host: each row's count of padding. `arguments` must say nothing else that changes the result."""
-    mask, positions, types = (arguments.pop(it, None) for it in ("attention_mask", "position_ids", "token_type_ids"))
+def read_columns(arguments: dict[str, Any], inputs: Tensor, past: int, config: Any) -> Columns:
+    """The mask and the positions, on the host. `arguments` must say nothing else that changes the result."""
+    names = ("attention_mask", "position_ids", "token_type_ids", "cache_position")
+    mask, positions, types, places = (arguments.pop(name, None) for name in names)
     if arguments:
         raise Unsupported(f"the argument {min(arguments)} was given")
     if types is not None and types.any():
         raise Unsupported("token_type_ids mark an image")
     count, length = inputs.shape[:2]
-    columns, padding = torch.arange(length, device="cpu"), torch.zeros(count, 1, dtype=torch.long, device="cpu")
+    visible, lines = np.ones((count, past + length), bool), np.arange(past, past + length)
+    if places is not None and places.tolist() != lines.tolist():
+        raise Unsupported("cache_position does not go on from the end of the cache")
     if mask is not None:
-        if not isinstance(mask, Tensor) or mask.shape != (count, length) or mask.requires_grad:
-            raise Unsupported("the attention mask is not [batch, length]")
-        mask = mask.cpu() != 0
-        padding = (~mask).sum(1, keepdim=True)
-        if not (mask == (columns >= padding)).all() or padding.max() == length:
-            raise Unsupported("the attention mask has padding other than on the left")
-    if positions is not None and (
-        positions.shape not in ((1, length), (count, length))
-        or not ((positions.cpu() == columns - padding) | (columns < padding)).all()
-    ):
-        raise Unsupported("position_ids do not count up from 0")
-    return padding[:, 0]
+        if not isinstance(mask, Tensor) or mask.shape != visible.shape or mask.requires_grad:
+            raise Unsupported("the attention mask is not [batch, cached and new positions]")
+        visible = (mask != 0).cpu().numpy()
+    if positions is not None:
+        if positions.shape not in ((1, length), (count, length)) or positions.is_floating_point():
+            raise Unsupported("position_ids are not [batch or 1, new positions] integers")
+        lines = positions.cpu().numpy()
+    lines = np.broadcast_to(lines, (count, length))
+    flash = "flash" in (config._attn_implementation or "")
+    if (mask is None or (flash and visible.all())) and (np.diff(lines) != 1).any():
+        raise Unsupported("position_ids jump with no attention mask, which can mean packed sequences")
+    if (lines < 0)[visible[:, past:]].any():
+        raise Unsupported("position_ids are negative")
+    columns = Columns(visible, lines.clip(0))
+    if flash and columns.cuts(getattr(config, "sliding_window", None)):
+        raise Unsupported("FlashAttention has a sliding window and padding other than on the left")
+    return columns

@@ -14,16 +14,16 @@ class Checksums:
         """The tensors are contiguous, and on one device."""
         self._tensors = [it.detach() for it in tensors]
         self._bytes = [it.view(-1).view(torch.uint8).numpy().data for it in self._tensors if it.is_cpu]
-        self._shares = sum(it.nbytes for it in tensors) // SHARE_BYTES
 
-    def __call__(self) -> list[int]:
-        """One for each tensor, as it now is."""
+    def __call__(self, part: slice = slice(None)) -> list[int]:
+        """One for each of those tensors, as it now is."""
         if not self._bytes:
             from latentfuse_kernels.gpu.checksum import checksums
 
-            return checksums(self._tensors)
-        threads = min(torch.get_num_threads(), self._shares, len(self._bytes))
-        sums, left = [0] * len(self._bytes), enumerate(self._bytes)
+            return checksums(self._tensors[part])
+        memories = self._bytes[part]
+        threads = min(torch.get_num_threads(), sum(map(len, memories)) // SHARE_BYTES, len(memories))
+        sums, left = [0] * len(memories), enumerate(memories)
 
         def work() -> None:
             for index, memory in left:

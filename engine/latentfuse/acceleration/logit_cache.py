@@ -9,6 +9,7 @@ from latentfuse_kernels import Ops
 from latentfuse_kernels.matrix import Matrix
 
 PARTS = 16  # in which the weights are hashed, so that threads can share the work
+FEW_ROWS = 8  # whose product takes no longer than hashing the weights
 
 
 class LogitCache:
@@ -26,7 +27,7 @@ class LogitCache:
         return Linear.apply(self._logits, x.reshape(-1, x.shape[-1]), weight).view(*x.shape[:-1], -1)
 
     def _logits(self, x: Tensor, weight: Tensor) -> Tensor:
-        if len(x) == 1:
+        if len(x) <= FEW_ROWS:
             return self._ops.project(x, Matrix(weight)).to(x.dtype)
         keys = [row.tobytes() for row in x.detach().contiguous().view(torch.uint8).numpy()]
         if (sums := self._checksums()) != self._sums:

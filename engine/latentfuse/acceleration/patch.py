@@ -14,20 +14,21 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 
 from latentfuse import compat
 from latentfuse.acceleration import support
-from latentfuse.acceleration.arguments import Call, require_plain_loop
-from latentfuse.acceleration.forward import carries_gradient, forward
-from latentfuse.acceleration.generate import Generation
+from latentfuse.acceleration.arguments import Call
+from latentfuse.acceleration.forward import Forward, has_layer_hooks
+from latentfuse.acceleration.generate import Generation, generate_with_loop
+from latentfuse.acceleration.graph import Differentiation
 from latentfuse.acceleration.overrides import Overrides
 from latentfuse.acceleration.session import Session, Usage
 from latentfuse.acceleration.support import REFUSALS, Unsupported
-from latentfuse.model.inspection import STAND_INS, Inspection, require_plain_call, surroundings
+from latentfuse.model.inspection import STAND_INS, Inspection, surroundings
 from latentfuse.model.sharing import placement
 
 AnyModel = TypeVar("AnyModel")
+OTHER_LOOPS = ("assistant_model", "custom_generate")
 logger = logging.getLogger("latentfuse")
 
 
@@ -50,7 +51,6 @@ def accelerate(model: AnyModel, memory_gib: float | None = None) -> AnyModel:
 
 
 class _Thread(threading.local):
-    original = False  # inside a call that the original code is answering
     fast_head = True  # the body's last call was accelerated; after a fallback the head is the original too
 
 
@@ -66,7 +66,7 @@ class Acceleration(Usage):
         self._fingerprint: list[Any] = []
         self._refusal = math.inf, ""  # with that fingerprint: the fewest positions that got no session, and why
         self._inspected: tuple[str, Inspection] | None = None  # with the text of the config that it is for
-        self._differentiated = False  # whether backward followed the last call that carried a gradient
+        self._differentiation = Differentiation(self._lock)
         self._overrides = Overrides()
 
         self._body, self._head = compat.body(model), model.get_output_embeddings()
@@ -97,7 +97,7 @@ class Acceleration(Usage):
 
         def method(*args: Any, **kwargs: Any) -> Any:
             original = earlier or MethodType(getattr(type(module), name), module)  # the class may be patched later
-            if torch.compiler.is_compiling() or self._thread.original or not self._overrides:
+            if torch.compiler.is_compiling() or not self._overrides:
                 return original(*args, **kwargs)
             if len(args) > len(names) or not kwargs.keys().isdisjoint(names[: len(args)]):
                 return original(*args, **kwargs)  # for its TypeError
@@ -106,17 +106,6 @@ class Acceleration(Usage):
         if earlier is None:
             STAND_INS.add(method)
         self._overrides.set(module, name, update_wrapper(method, first))
-
-    @contextmanager
-    def _original_code(self) -> Iterator[None]:
-        before, self._thread.original = self._thread.original, True
-        try:
-            yield
-        finally:
-            self._thread.original = before
-
-    def _in_backward(self) -> None:
-        self._differentiated = True
 
     def _note(self, reason: str) -> None:
         self._thread.fast_head = False
@@ -135,7 +124,10 @@ class Acceleration(Usage):
         return self._inspected[1]
 
     def _open(self, positions: int, every_layer: bool, whole: bool = False) -> Session:
-        """A session on the model as it now is, with room for `positions`. It stands in for the body, or the `whole`."""
+        """A session on the model as it now is, with room for `positions`.
+
+        It stands in for the layers, between which hooks can run, or for the `whole` model, which must have none.
+        """
         model, session = self._model, self._session
         support.require_family(model)
         support.require_plain_torch(model.get_decoder().device)
@@ -143,8 +135,9 @@ class Acceleration(Usage):
             raise Unsupported("the model's body or its forward was replaced")
         inspection, head = self._inspection(), model.get_output_embeddings()
         with _falling_back():
-            modules = inspection.check(model, *(it for it in surroundings(model) if whole or it[1] is self._body))
-            fingerprint = support.fingerprint(modules, head)
+            others = (it for it in surroundings(model) if whole or it[1] is self._body)
+            modules = inspection.check(model, *others, hooked=not whole)
+            fingerprint = support.fingerprint(modules, head.weight, head.bias)
         if fingerprint != self._fingerprint:
             session = self._session = None
             self._fingerprint, self._refusal = fingerprint, (math.inf, "")
@@ -161,32 +154,31 @@ class Acceleration(Usage):
                 self._refusal = positions, str(refusal)
                 raise
             finally:
-                self._fingerprint = support.fingerprint(modules, head)
+                self._fingerprint = support.fingerprint(modules, head.weight, head.bias)
         if positions > session.size:
             raise Unsupported(f"a call needs more than the {session.limit:,} positions that fit; raise memory_gib")
         return session
 
     def _forward(self, original: Any, arguments: dict[str, Any]) -> Any:
-        watch = False
-        try:
-            support.require_family(self._model)
-            call = Call.read(arguments, self._model.get_decoder())
-            with self._lock:
-                session = self._open(call.positions, call.hidden_states)
-                if self._differentiated and carries_gradient(session, call.embeddings):
-                    self._differentiated, watch = False, True
-                    raise Unsupported("backward follows the call, and needs every row's activations")
-                code = self._inspection().code(session.decoder)
-                output = forward(session, code, call, _output_type(self._model), self._in_backward)
-                self.calls += 1
-            self._thread.fast_head = True
-            return output
-        except REFUSALS as reason:
-            self._note(str(reason))
-        output = original(**arguments)
-        if watch and output[0].requires_grad:
-            output[0].register_hook(lambda _: self._in_backward())
-        return output
+        with self._lock:
+            try:
+                support.require_family(self._model)
+                decoder = self._model.get_decoder()
+                call = Call.read(arguments, decoder)
+                every_layer = call.is_prompt and (call.hidden_states or has_layer_hooks(decoder))
+                session = self._open(call.positions, every_layer)
+                session.require_length(call.length)
+            except REFUSALS as reason:
+                self._note(str(reason))
+            else:
+                forward = Forward(session, self._inspection(), call, self._differentiation)
+                output = forward.run(partial(original, **arguments))
+                if forward.refusal:
+                    self._note(forward.refusal)
+                else:
+                    self.calls, self._thread.fast_head = self.calls + 1, True
+                return output
+        return original(**arguments)
 
     def _logits(self, original: Any, arguments: dict[str, Any]) -> Tensor:
         session, head, x = self._session, self._head, arguments.get("input")
@@ -204,29 +196,26 @@ class Acceleration(Usage):
         return original(*arguments.values())
 
     def _generate(self, original: Any, arguments: dict[str, Any]) -> Any:
-        def loop(model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, **rest: Any) -> Any:
-            config, table = rest.pop("generation_config"), model.get_input_embeddings().weight
-            with self._lock:
-                opening = partial(self._open, whole=True)
-                generation = Generation(opening, input_ids, logits_processor, stopping_criteria, config, rest, table)
-                output = generation.run(arguments.get("streamer"))
-                self.calls += 1
-            return output
+        """Where the engine cannot run the whole loop, transformers' own does, and its forward calls come here."""
+        model, shares_cache = self._model, compat.cache_among(arguments) is not None
 
-        model = self._model
-        try:
-            support.require_family(model)
-            require_plain_loop(arguments)
-            support.require_own_generate(model)
-            for name, module in surroundings(model):  # before a replaced `forward` can confuse transformers' checks
-                require_plain_call(name, module)
-            if getattr(original, "__func__", None) is not type(model).generate:
-                raise Unsupported("the model's generate was replaced")
-            return compat.generate_with_loop(model, loop, arguments | {"streamer": None})
-        except REFUSALS as reason:
-            self._note(str(reason))
-        with self._original_code():
+        def loop(input_ids: Tensor, **given: Any) -> Any:
+            with self._lock:
+                generation = None
+                with suppress(*REFUSALS):
+                    support.require_family(model)
+                    opening = partial(self._open, whole=True)
+                    generation = Generation(opening, model.get_decoder(), input_ids, given, shares_cache)
+                if generation:
+                    output = generation.run()
+                    self.calls += 1
+                    return output
+            return type(model)._sample(model, input_ids, **given)
+
+        stock = getattr(original, "__func__", None) is type(model).generate and support.has_own_generate(model)
+        if not stock or any(map(arguments.get, OTHER_LOOPS)):
             return original(**arguments)
+        return generate_with_loop(model, loop, arguments)
 
     def _apply(self, original: Any, arguments: dict[str, Any]) -> Any:
         """`.to` and its kin come here: let go of weights that have moved, which would be a second copy."""
@@ -247,11 +236,3 @@ def _falling_back() -> Iterator[None]:
     except Exception as error:
         summary = str(error).partition("\n")[0]
         raise Unsupported(f"the engine could not be set up: {type(error).__name__}: {summary}") from None
-
-
-def _output_type(model: Any) -> type:
-    if model.config.model_type != "gemma3":
-        return MoeModelOutputWithPast if model.config.model_type == "qwen3_moe" else BaseModelOutputWithPast
-    from transformers.models.gemma3.modeling_gemma3 import Gemma3ModelOutputWithPast
-
-    return Gemma3ModelOutputWithPast

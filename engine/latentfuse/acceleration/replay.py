@@ -1,8 +1,11 @@
-"""Runs a forward call again for `backward`, on the model as it was at that call, whatever has been done to it since."""
+"""Runs layers again for `backward`, as they were at the forward call, whatever has been done to them since."""
 
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -11,79 +14,114 @@ from torch.utils._python_dispatch import _disable_current_modes
 from transformers import DynamicCache
 
 from latentfuse import compat
-from latentfuse.acceleration.arguments import CACHE_NAME, Call
 from latentfuse.acceleration.checksums import Checksums
 from latentfuse.model.inspection import HOOKS
 from latentfuse.model.patches import Code
+from latentfuse.model.sharing import placement
 
 
 class Original:
-    """A session's decoder, out of the script's reach: modules of its own, around the same weights."""
+    """A session's layers, out of the script's reach: modules of their own, with no hooks, around the same weights."""
 
     def __init__(self, decoder: Any, spare_bytes: int) -> None:
-        self.parameters = {name: it for name, it in decoder.named_parameters() if name != "embed_tokens.weight"}
+        groups = [list(layer.named_parameters(f"layers.{index}")) for index, layer in enumerate(decoder.layers)]
+        self.starts = [0, *accumulate(map(len, groups))]  # of each layer's weights
+        named = [*(pair for group in groups for pair in group), *decoder.norm.named_parameters("norm")]
+        self.names, self.parameters = zip(*named, strict=True)
         # These stay on the engine's memory when a parameter is given new data.
-        self.weights = [it.detach() for it in self.parameters.values()]
+        self.weights = [it.detach() for it in self.parameters]
         self.checksums = Checksums(self.weights)
         self.sums = self.checksums()
-        self.decoder = deepcopy(decoder, {id(it): it for it in decoder.parameters()})
+        hooks = {id(vars(it)[table]): OrderedDict[int, Any]() for it in decoder.layers for table in HOOKS}
+        self.config = deepcopy(decoder.config)
+        memo = {id(it): it for it in self.parameters} | hooks | {id(decoder.config): self.config}
+        self.layers = deepcopy(list(decoder.layers), memo)
+        for layer in self.layers:
+            vars(layer).pop("forward", None)  # the stand-in of a call that is under way
         self._copies: list[Tensor | None] = [None] * len(self.weights)
         self._room = sum(it.nbytes for it in self.weights) <= spare_bytes
 
-    def edited(self) -> bool:
-        """Whether any weight has changed in place since this was last asked."""
-        before, self.sums = self.sums, self.checksums()
-        if before != self.sums:
-            self._copies = [it if a == b else None for it, a, b in zip(self._copies, before, self.sums, strict=True)]
-        return before != self.sums
+    def part(self, layers: range) -> slice:
+        """Those layers' places among the weights."""
+        return slice(self.starts[layers.start], self.starts[layers.stop])
+
+    def edited(self, layers: range) -> bool:
+        """Whether a weight of theirs has changed in place since this was last asked. The last has the final norm."""
+        part = slice(self.starts[layers.start], self.starts[layers.stop] if layers.stop < len(self.layers) else None)
+        before, self.sums[part] = self.sums[part], self.checksums(part)
+        trios = zip(self._copies[part], before, self.sums[part], strict=True)
+        self._copies[part] = [it if a == b else None for it, a, b in trios]
+        return before != self.sums[part]
 
     @torch.no_grad()
-    def copies(self) -> list[Tensor | None]:
+    def copies(self, part: slice) -> list[Tensor | None]:
         """The weights' values, if there is room for them. Calls share a copy until its weight changes."""
         if self._room:
-            pairs = zip(self.weights, self._copies, strict=True)
+            pairs = zip(self.weights[part], self._copies[part], strict=True)
             try:
-                self._copies = [weight.clone() if copy is None else copy for weight, copy in pairs]
+                self._copies[part] = [weight.clone() if copy is None else copy for weight, copy in pairs]
             except torch.OutOfMemoryError:  # the script has taken the memory since
                 self._room = False
-        return self._copies
+        return self._copies[part]
 
 
 class Replay:
-    def __init__(self, original: Original, code: Code, call: Call) -> None:
-        self._original, self._code, self._call = original, code, call
-        self._sums, self._copies = original.sums, original.copies()
-        self._versions = list(map(_version, original.weights))
-        self.learning = {name: it for name, it in original.parameters.items() if it.requires_grad}
+    """Some layers' part in a call. `Original.edited` must just have been asked about them."""
 
-    def __call__(self, embeddings: Tensor) -> list[Tensor]:
-        """The embeddings and the `learning` weights, and then what `forward` gathers, joined by transformers' graph."""
-        original, call = self._original, self._call
-        with torch.enable_grad(), _undisturbed(embeddings.device), self._code.restored():
-            edited = [a != b for a, b in zip(self._sums, original.checksums(), strict=True)]
-            weights = {name: self._weight(i, name, edited[i]) for i, name in enumerate(original.parameters)}
-            memo = {id(original.parameters[name]): weight for name, weight in weights.items()}
-            kept = (original.decoder.config, original.decoder.embed_tokens.weight, *original.decoder.buffers())
-            # Through a view, so that hooks on the embeddings fire once, in the caller's pass.
-            embeddings, cache = embeddings.view_as(embeddings), DynamicCache()  # with no config it drops nothing
-            arguments = {"inputs_embeds": embeddings, "output_hidden_states": call.hidden_states, "return_dict": True}
-            arguments |= {"use_cache": call.use_cache, CACHE_NAME: cache if call.use_cache else None}
-            output = deepcopy(original.decoder, memo | {id(it): it for it in kept})(**arguments)
+    def __init__(self, original: Original, code: Code, layers: range) -> None:
+        self._original, self._code, self._layers, self._part = original, code, layers, original.part(layers)
+        self._parameters, self._weights = original.parameters[self._part], original.weights[self._part]
+        self._sums, self._copies = original.sums[self._part], original.copies(self._part)
+        self._versions = list(map(_version, self._weights))
+        self._learning = [i for i, it in enumerate(self._parameters) if it.requires_grad]
+        self.keywords: list[dict[str, Any]] = []  # each layer's, without the cache, as the model's code passes them
+
+    def learning(self) -> list[tuple[int, Tensor]]:
+        """The parameters that required a gradient, each with its layer's place among these layers."""
+        starts = self._original.starts[self._layers.start + 1 :]
+        return [(bisect_right(starts, self._part.start + i), self._parameters[i]) for i in self._learning]
+
+    def is_untouched(self) -> bool:
+        """Whether the engine's weights are still the parameters, with the values and versions of the call."""
+        return (
+            list(map(_version, self._weights)) == self._versions
+            and list(map(placement, self._parameters)) == list(map(placement, self._weights))
+            and self._original.checksums(self._part) == self._sums
+        )
+
+    def __call__(self, rows: Tensor, past: Sequence[Tensor]) -> list[Tensor]:
+        """The rows, the `past` and the `learning` weights, and then each layer's output, keys and values.
+
+        transformers' graph joins them.
+        """
+        original = self._original
+        with torch.enable_grad(), _undisturbed(rows.device), self._code.restored():
+            edited = [a != b for a, b in zip(self._sums, original.checksums(self._part), strict=True)]
+            weights = [self._weight(*pair) for pair in enumerate(edited)]
+            memo: dict[int, Any] = dict(zip(map(id, self._parameters), weights, strict=True))
+            layers = deepcopy(
+                original.layers[self._layers.start : self._layers.stop], memo | {id(original.config): original.config}
+            )
+            # Through views, so that hooks on these tensors fire once, in the caller's pass.
+            inputs, cache, outputs = [it.view_as(it) for it in (rows, *past)], DynamicCache(), list[Tensor]()
+            stream, length = inputs[0], rows.shape[1]
+            for place, (index, layer, keywords) in enumerate(zip(self._layers, layers, self.keywords, strict=True)):
+                if past:  # a cache with no config drops nothing
+                    cache.update(*inputs[1 + 2 * place :][:2], index)
+                stream = compat.layer_stream(layer(stream, **keywords, **{compat.LAYER_CACHE_NAME: cache}))
+                outputs += stream, *(it[:, :, -length:] for it in compat.cached_layer(cache, index))
         # Autograd saves weights by reference. So it must meet the same edits that it would have on the plain model.
-        for i, (name, weight) in enumerate(weights.items()):
-            now, parameter = original.weights[i], original.parameters[name]
+        for i, (weight, now, parameter) in enumerate(zip(weights, self._weights, self._parameters, strict=True)):
             if edited[i]:
                 weight.data.copy_(now)
             if _version(now) != self._versions[i]:
                 torch.autograd.graph.increment_version(weight)
             if (parameter.dtype, parameter.device, parameter.shape) == (now.dtype, now.device, now.shape):
                 weight.data = parameter.data
-        states = output.hidden_states[1:] if call.hidden_states else [output.last_hidden_state]
-        caches = compat.cache_tensors(cache) if call.use_cache else []
-        return [embeddings, *(weights[name] for name in self.learning), *states, *caches]
+        return [*inputs, *(weights[i] for i in self._learning), *outputs]
 
-    def _weight(self, index: int, name: str, edited: bool) -> Tensor:
-        values, copy = self._original.weights[index], self._copies[index]
+    def _weight(self, index: int, edited: bool) -> Tensor:
+        values, copy, name = self._weights[index], self._copies[index], self._original.names[self._part][index]
         if edited:
             if copy is None:
                 raise RuntimeError(
@@ -92,7 +130,7 @@ class Replay:
                     "a memory_gib with room for a copy of the weights"
                 )
             values = copy.clone()
-        return _Valued.apply(self.learning[name], values) if name in self.learning else _Valued.apply(None, values)
+        return _Valued.apply(self._parameters[index] if index in self._learning else None, values)
 
 
 class _Valued(torch.autograd.Function):

@@ -41,15 +41,16 @@ def require_plain_torch(device: torch.device) -> None:
     require_no_global_hooks()
 
 
-def require_own_generate(model: Any) -> None:
-    for name in ("generate", "_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"):
-        if not is_library_code(getattr(type(model), name)) or (name != "generate" and name in vars(model)):
-            raise Unsupported(f"{type(model).__name__}.{name} is not transformers' own")
+def has_own_generate(model: Any) -> bool:
+    """Whether `generate` and the methods of its decoding loop are transformers' own."""
+    loop = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+    stock = all(is_library_code(getattr(type(model), name)) for name in ("generate", *loop))
+    return stock and vars(model).keys().isdisjoint(loop)
 
 
-def fingerprint(modules: list[nn.Module], head: Any) -> list[Any]:
+def fingerprint(modules: list[nn.Module], *tensors: Any) -> list[Any]:
     """Changes when a tensor is replaced, moved or cast. It is taken on every call, so it must be quick."""
-    marks: list[Any] = [placement(head.weight), head.bias is None]
+    marks: list[Any] = [it if it is None else placement(it) for it in tensors]
     for module in modules:
         state = module.__dict__
         if state["training"]:
@@ -84,8 +85,6 @@ def require_stock_model(model: Any, inspection: Inspection) -> None:
     config = decoder.config
     if config._attn_implementation not in ATTENTIONS:
         raise Unsupported(f"the attention implementation is {config._attn_implementation}")
-    if getattr(config, "tie_last_hidden_states", None) is False:
-        raise Unsupported("the config turns off tie_last_hidden_states")
     parameters = text_parameters(model)
     if len({(it.dtype, it.device) for it in parameters}) > 1:
         raise Unsupported("the weights differ in dtype or device")

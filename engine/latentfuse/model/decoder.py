@@ -1,8 +1,9 @@
 """The one decoder, for every family, device and kind of step."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from latentfuse.model.blocks import Weights
@@ -11,6 +12,7 @@ from latentfuse.model.spec import Spec
 from latentfuse_kernels import Ops
 from latentfuse_kernels.arguments import Layout, Norm
 from latentfuse_kernels.backward import GradientOps
+from latentfuse_kernels.matrix import Matrix
 
 Attend = Callable[[int, Mixer, Tensor], Tensor]  # a layer's index, mixer and normed input to what `mix` gives
 # Called at each point of the residual stream with the point's number, the next block's input, the stream, and the
@@ -23,6 +25,13 @@ INPUTS = -1  # the point below the first layer
 class Decoder:
     spec: Spec
     weights: Weights
+
+    def part(self, layers: range) -> "Decoder":
+        """Those layers alone, from one point of the residual stream to another. Its head is a few rows of zeros."""
+        spec, weights, own = self.spec, self.weights, slice(layers.start, layers.stop)
+        head = Matrix(torch.zeros(128, spec.hidden, dtype=weights.dtype, device=weights.head.device))
+        spec = replace(spec, layers=spec.layers[own], input_scale=1.0)
+        return Decoder(spec, replace(weights, layers=weights.layers[own], head=head))
 
     def forward(self, residual: Tensor, ops: Ops, attend: Attend, tap: AtPoint = lambda *_: None) -> Tensor:
         """Input vectors [T, H] fp32 to final hidden states, after the last norm."""

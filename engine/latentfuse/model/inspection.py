@@ -44,6 +44,7 @@ class _Expected:
     constants: dict[str, Any]
     shapes: dict[str, torch.Size | None]
     buffers: dict[str, Tensor]
+    between_layers: bool  # the embedding, a layer or the last norm, whose hooks run outside every layer's `forward`
 
 
 class Inspection:
@@ -57,30 +58,44 @@ class Inspection:
         name = next(name for name, module in model.named_modules() if module is decoder)
         self.expected: list[_Expected] = []
         self._describe(stock, stock, -1, "", name)
+        firsts = [place for place, it in enumerate(self.expected) if self.expected[it.parent].key == "layers"]
+        ends = [*firsts[1:], firsts[-1] + len(list(stock.layers[-1].modules()))]
+        self._layers = list(map(range, firsts, ends))  # each one's places in `expected`
         self._layout = {name: deepcopy(getattr(decoder.config, name, None)) for name in LAYOUT}
         self._code: dict[tuple[Any, ...], Code] = {}
 
-    def check(self, model: Any, *others: tuple[str, nn.Module]) -> list[nn.Module]:
-        """The decoder's modules, or Altered. It runs on every call. `others` must have no hooks or patches either."""
+    def check(self, model: Any, *others: tuple[str, nn.Module], hooked: bool = False) -> list[nn.Module]:
+        """The decoder's modules, or Altered. It runs on every call. `others` must have no patches either.
+
+        With `hooked`, they may have forward hooks and pre-hooks, and so may the modules that stand between layers.
+        """
         decoder = model.get_decoder()
         config = decoder.config
         require_no_global_hooks()
         for name, module in others:
-            require_plain_call(name, module)
-        modules: list[Any] = []
-        for expected in self.expected:
-            module = modules[expected.parent]._modules.get(expected.key) if modules else decoder
-            _compare(module, expected, exact_kind=bool(modules))
-            own = module.__dict__.get("config", config)
-            if own is not config and _implementations(own) != _implementations(config):
-                raise Altered(f"{expected.name} has an attention implementation of its own, or one for experts")
-            modules.append(module)
+            require_plain_call(name, module, hooked)
+        modules = self._modules(decoder, range(len(self.expected)), config, hooked)
         for name, value in self._layout.items():
             if getattr(config, name, None) != value:
                 raise Altered(f"the config's {name} was edited")
         if getattr(config, "is_causal", None) is False:
             raise Altered("the config turns off is_causal")
         self.code(decoder, *(module for _, module in others))
+        return modules
+
+    def check_layer(self, layer: nn.Module, index: int, config: Any) -> list[nn.Module]:
+        """One layer's modules, or Altered. The layer itself may have forward hooks and pre-hooks."""
+        return self._modules(layer, self._layers[index], config, hooked=True)
+
+    def _modules(self, top: nn.Module, places: range, config: Any, hooked: bool) -> list[nn.Module]:
+        modules: list[Any] = []
+        for expected in self.expected[places.start : places.stop]:
+            module = modules[expected.parent - places.start]._modules.get(expected.key) if modules else top
+            _compare(module, expected, hooked and expected.between_layers)
+            own = module.__dict__.get("config", config)
+            if own is not config and _implementations(own) != _implementations(config):
+                raise Altered(f"{expected.name} has an attention implementation of its own, or one for experts")
+            modules.append(module)
         return modules
 
     def code(self, decoder: Any, *others: nn.Module) -> Code:
@@ -107,9 +122,9 @@ class Inspection:
             if isinstance(value, (*PLAIN, partial)) and it not in INERT and not it.startswith("_")
         }
         shapes = {it: None if tensor is None else tensor.shape for it, tensor in module._parameters.items()}
-        place = len(self.expected)
+        place, between = len(self.expected), module in (stock, stock.embed_tokens, *stock.layers, stock.norm)
         self.expected.append(
-            _Expected(parent, key, name, type(module), len(module._modules), constants, shapes, buffers)
+            _Expected(parent, key, name, type(module), len(module._modules), constants, shapes, buffers, between)
         )
         for child_key, child in module.named_children():
             self._describe(stock, child, place, child_key, f"{name}.{child_key}")
@@ -129,11 +144,17 @@ def require_no_global_hooks() -> None:
             raise Altered(f"a global {kind} is registered on all modules")
 
 
-def require_plain_call(name: str, module: nn.Module) -> None:
-    """Calling the module must do no more than run its class's `forward`."""
+def has_hooks(module: nn.Module, table: str) -> bool:
+    """Whether one of HOOKS' tables has any but transformers' own."""
+    hooks = module.__dict__[table]
+    return bool(hooks) and not all(is_library_code(it) and it.__name__ in OWN_HOOKS for it in hooks.values())
+
+
+def require_plain_call(name: str, module: nn.Module, hooked: bool = False) -> None:
+    """Calling the module must do no more than run its class's `forward` and, if it is `hooked`, its forward hooks."""
     state = module.__dict__
     for table, kind in HOOKS.items():
-        if state[table] and not all(is_library_code(it) and it.__name__ in OWN_HOOKS for it in state[table].values()):
+        if state[table] and not (hooked and "forward" in table) and has_hooks(module, table):
             raise Altered(f"a module has hooks: {name} has a {kind}")
     if "forward" in state and not _is_equivalent(state["forward"], module):
         raise Altered(f"{name}'s forward was replaced")
@@ -149,7 +170,10 @@ def _is_equivalent(forward: Any, module: Any) -> bool:
     """Whether a module's own `forward` is known to compute what its class's does."""
     if isinstance(forward, FunctionType) and forward in STAND_INS:
         return True
-    if is_library_code(forward) and hasattr(forward, "_torchdynamo_orig_callable"):  # from torch.compile
+    # From torch.compile; or from transformers 4, which wraps a layer while it collects hidden states.
+    if is_library_code(forward) and (
+        hasattr(forward, "_torchdynamo_orig_callable") or forward.__code__.co_name == "wrapped_forward"
+    ):
         return _is_equivalent(forward.__wrapped__, module)
     state = module.__dict__
     if type(state.get("_hf_hook")).__name__ == "AlignDevicesHook" and isinstance(forward, partial):  # from device_map
@@ -161,12 +185,12 @@ def _is_equivalent(forward: Any, module: Any) -> bool:
     return forward == MethodType(module.__class__.forward, module)
 
 
-def _compare(module: Any, expected: _Expected, exact_kind: bool) -> None:
+def _compare(module: Any, expected: _Expected, hooked: bool) -> None:
     name, kind = expected.name, expected.kind
-    if exact_kind and type(module) is not kind:
+    if expected.parent >= 0 and type(module) is not kind:
         found = type(module).__name__
         raise _unlike(f"{name} is a {found}, and {found}.forward is not {kind.__name__}.forward")
-    require_plain_call(name, module)
+    require_plain_call(name, module, hooked)
     state = module.__dict__
     if kind is nn.ModuleList and len(module) != expected.children:
         raise _unlike(f"{name} holds {len(module)} modules, not {expected.children}")

@@ -55,6 +55,9 @@ class Batch:
         self.long_rows: list[int] = []  # those in LongRoPE's long rotation
         self.walks: list[Walk] = []  # in a model with recurrent states, they cover every row
         self.repeated: list[int] = []  # the rows that are computed again for those states, and write no KV
+        # For a runner that `rotates_apart`: each row's own slot and line of the rotation, where its table does not say.
+        self.own_slots: list[int] = []
+        self.rotations: list[int] = []
         self.outputs: list[int] = []  # the rows that get logits
         self.fed: list[tuple[int, int]] = []  # a row, and the output of the previous step whose token it takes
         self.draws: list[tuple[int, Sampling, int]] = []  # an output that is sampled, how, and its counter
@@ -115,7 +118,7 @@ class Batch:
         fields[1:3] = -1
         live = fields[:, : len(self)]
         live[0], live[1], live[3], live[4] = self.tokens, self.positions, self.starts, self.shared
-        live[2] = self.slots = table[live[3] + live[1]]
+        live[2] = self.slots = np.array(self.own_slots) if self.own_slots else table[live[3] + live[1]]
         if self.repeated:
             live[2, self.repeated] = -1
         fields[5, : len(self.outputs)] = self.outputs

@@ -33,9 +33,20 @@ class Linear(torch.autograd.Function):
         _, for_x, for_weight = ctx.needs_input_grad
         return (
             None,
-            _product(gradient, weight).to(ctx.dtype) if for_x else None,
+            _product_of_used_rows(gradient, weight).to(ctx.dtype) if for_x else None,
             _product(gradient.T, x).to(weight.dtype) if for_weight else None,
         )
+
+
+def _product_of_used_rows(gradient: Tensor, weight: Tensor) -> Tensor:
+    """A loss often reads a few positions' logits among many. A GPU would have to be waited for to say which."""
+    if not gradient.is_cpu or torch.is_grad_enabled():
+        return _product(gradient, weight)
+    [used] = ((gradient.amax(1) != 0) | (gradient.amin(1) != 0)).nonzero(as_tuple=True)
+    if len(used) in (0, len(gradient)):
+        return _product(gradient, weight)
+    rows = _product(gradient[used], weight)
+    return rows.new_zeros(len(gradient), rows.shape[1]).index_copy_(0, used, rows)
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import gc
 import math
 import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -60,6 +61,7 @@ class Runner:
         self.decoder, self.ops, self.device = decoder, ops, decoder.weights.embedding.device
         self.short_length = spec.short_length
         self._longest_window = max(decoder.weights.attentions, key=lambda it: it.window or 0)
+        self.rotates_apart = bool(spec.short_length)  # a row's line of the rotation may differ from its position
         self._kv_tokens, self.state_slots = kv_tokens, spec.state_slots(decoder.weights.dtype)
         self._allocate_pool(kv_tokens)
         # For the points in `keep_states`: the stream of the position in each slot, which lasts as long as its KV.
@@ -84,6 +86,16 @@ class Runner:
         # One more line, for rows with the slot -1.
         shape, dtype = (self._kv_tokens + 1, self.decoder.spec.hidden), self.decoder.weights.dtype
         self.states = {point: torch.empty(shape, dtype=dtype, device=self.device) for point in points}
+
+    def part(self, layers: range, with_states: bool = False) -> "Runner":
+        """A runner of `Decoder.part`, on the same pool and buffers. Its points count from the first of those layers."""
+        assert not self.state_slots, "every layer must have a plane of the pool"
+        part = copy(self)
+        part.decoder, part._graphs = self.decoder.part(layers), {}
+        part.kv, part.caches = self.kv[layers.start : layers.stop], self.caches[layers.start : layers.stop]
+        part.states = {at - layers.start: it for at, it in self.states.items() if with_states and at in layers}
+        part.rotates_apart = True
+        return part
 
     @property
     def has_pool(self) -> bool:
@@ -172,7 +184,7 @@ class Runner:
             out = buffer[: sum(map(len, parts))] if captured and parts else None
             return torch.cat(parts, out=out) if parts else buffer
 
-        has_codes = shape.points or self.short_length
+        has_codes = shape.points or self.rotates_apart
         staged = Staged(
             ints(np.concatenate([fields.ravel(), plan.words]), static.words),
             ints(table, static.table),
@@ -191,10 +203,11 @@ class Runner:
 
     def _codes(self, batch: Batch, shape: Shape, positions: Ints) -> Ints:
         codes = batch.taps.pack(shape.points, shape.rows).ravel()
-        if not self.short_length:
+        if not self.rotates_apart:
             return codes
         rotations = positions.copy()
-        rotations[batch.long_rows] += self.short_length
+        rotations[: len(batch.rotations)] = batch.rotations
+        rotations[batch.long_rows] += self.short_length or 0
         return np.concatenate([rotations, codes])
 
     def _feed(self, tokens: Tensor, fed: list[tuple[int, int]], picked: Tensor) -> None:
@@ -217,8 +230,8 @@ class Runner:
         """The rows' layout, and the codes for each point that is tapped."""
         rows = shape.rows
         _, positions, slots, starts, shared = staged.words[: 5 * rows].view(5, rows)
-        codes = staged.codes[: (bool(self.short_length) + len(shape.points)) * rows].view(-1, rows)
-        rotations, codes = (codes[0], codes[1:]) if self.short_length else (None, codes)
+        codes = staged.codes[: (self.rotates_apart + len(shape.points)) * rows].view(-1, rows)
+        rotations, codes = (codes[0], codes[1:]) if self.rotates_apart else (None, codes)
         plan = staged.plan, staged.words[6 * rows :]
         layout = Layout(positions, slots, starts, shared, staged.table, *plan, rotations, staged.walks)
         return layout, {point: line for (point, _), line in zip(shape.points, codes, strict=True)}

@@ -56,6 +56,10 @@ class SlotAllocator:
         """Whether `take(count)` would succeed."""
         return count <= self.free or count <= self._free + sum(len(r.slots) for r in self._resident if not r.pins)
 
+    def is_free_from(self, first: int) -> bool:
+        """Whether nothing holds a slot from `first` on. The highest slots are the last to be taken."""
+        return np.count_nonzero(self._stack[: self.free] >= first) == self.size - first
+
     def take(self, count: int) -> Ints | None:
         if not self.has_room(count):
             return None

@@ -1,5 +1,7 @@
 """Finds how much of an input has been seen before, by its values: a tree of the recent inputs' rows."""
 
+from collections.abc import Hashable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,7 +9,7 @@ from torch import Tensor
 from latentfuse.runtime.kv.allocator import SlotAllocator
 from latentfuse.runtime.kv.context import Context
 
-Branch = tuple[Context | None, int, bytes]  # the context that it leaves, the position, and its first row
+Branch = tuple[Context | None, int, bytes, Hashable]  # the context that it leaves, the position, its first row and kind
 DEEPEST, SHALLOW = 32, 8  # each branch on a path costs a comparison, so a deep path's later ones are joined
 
 
@@ -23,13 +25,13 @@ class PrefixTree:
         self._branches.clear()
         self._rows = 0
 
-    def context(self, rows: Tensor) -> Context:
-        """The context of [n, hidden] fp32 `rows`, on the KV of their longest known prefix."""
+    def context(self, rows: Tensor, kind: Hashable = None) -> Context:
+        """The context of [n, hidden] fp32 `rows`, on the KV of their longest known prefix among those of that kind."""
         node: Context | None = None
         done, path = 0, []
         while done < len(rows):
             rest = rows[done:]
-            key = (node, done, rest[0].cpu().numpy().tobytes())
+            key = (node, done, rest[0].cpu().numpy().tobytes(), kind)
             if key in self._branches:
                 node = self._branches[key]
                 assert isinstance(node.inputs, Tensor)
@@ -54,7 +56,7 @@ class PrefixTree:
 
     def _join(self, context: Context, rows: Tensor, key: Branch) -> Context:
         """Make the context's rows from that branch on one context, which takes over their slots."""
-        parent, start, _ = key
+        parent, start, *_ = key
         joined, slots = Context(self._allocator, rows[start:].clone(), parent, start), []
         for node, used in context.lineage()[SHALLOW:]:
             taken, node.allocation.slots = np.split(node.allocation.slots, [min(node.allocation.computed, used)])

@@ -6,7 +6,18 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from latentfuse import Compute, Feedback, Question, Solution, Tap
-from latentfuse.methods import LTPO, CoT, LatentSeek, LTPOGradient, SelfConsistency, SelfRefine, SoftThinking
+from latentfuse.methods import (
+    LTPO,
+    METHODS,
+    CoT,
+    LatentEvolve,
+    LatentSeek,
+    LTPOGradient,
+    SelfConsistency,
+    SelfRefine,
+    SoftThinking,
+)
+from latentfuse.methods.latentevolve.weaver import Weaver
 from latentfuse.methods.thoughts import thought_turns
 
 
@@ -133,3 +144,30 @@ def test_the_lens_and_the_nearest_tokens():
     assert list(map(engine.chat.token_text, [2, *engine.chat.encode("a "), 270])) == ["<|end|>", "a", " ", "<270>"]
     with pytest.raises(ValueError, match=r"\[\.\.\., 64\], not \[3, 5\]"):
         engine.nearest_tokens(vectors[:, :5])
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "rows"), [("latentmas", "inputs", 6), ("slot", "final_tap", 1), ("swireasoning", "inputs", None)]
+)
+def test_methods_with_no_code_for_it_keep_their_latents(name, key, rows):
+    method, question = METHODS[name](**({"steps": 2} if rows else {"window": 2})), Question("Why?", max_new_tokens=12)
+    [plain] = tiny.engine(speculate=False).solve(question, method)
+    [kept] = tiny.draft_freely(tiny.engine()).solve(question, method, keep_latents=True)
+    assert (kept.token_ids, kept.compute) == (plain.token_ids, plain.compute)
+    assert kept.latents[key].shape == (rows or kept.trace["soft_steps"], 64)
+
+
+def test_the_weaver_is_counted_by_day_and_the_night_once(tiny_checkpoint, tmp_path):
+    """Openings of three tokens fill the cap, so all questions cost the same apart from the weaver."""
+    shape = {"latents": 3, "rounds": 1, "rollouts": 2, "day": False, "period": 5, "threshold": 0, "night_epochs": 2}
+    method = LatentEvolve(**shape, judge=lambda question, answer: 1.0, weaver=tiny_checkpoint)
+    questions = [f"What is {n}?" for n in range(7)]
+    *_, before, first, later = (
+        it.compute for it in tiny.engine().solve(questions, method.learning(tmp_path), max_new_tokens=3)
+    )
+    weaver = Weaver.load(tmp_path / "weaver-00000005")
+    assert later.forward_positions - before.forward_positions == 4
+    assert later.flops - before.flops == pytest.approx(products(lambda: weaver(tiny.vectors(1, 3, 64))), rel=0.03)
+    # Four episodes train twice. They are measured once, and the one that is held out twice.
+    assert (first.backward_positions, later.backward_positions) == (4 * 2 * 4, 0)
+    assert first.forward_positions - later.forward_positions == (4 * 2 + 4 + 2) * 4

@@ -163,7 +163,7 @@ def test_latex_holds_no_command_of_a_user_s(awkward, capsys):
 def test_latex_compiles(awkward, capsys):
     body = printed(capsys, awkward, "--format", "latex")
     (awkward / "paper.tex").write_text(
-        rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}\end{{document}}"
+        rf"\documentclass{{article}}\usepackage{{booktabs,graphicx}}\begin{{document}}{body}\end{{document}}"
     )
     done = subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], cwd=awkward, capture_output=True, input=b"")
     assert done.returncode == 0, done.stdout

@@ -311,14 +311,11 @@ class Model:
         account.forward(prompt, end)
         account.head(count)
         if output.context is not None:
-            account.settle(output.context.cut(end))
+            account.settle(computed := output.context.cut(end))
             if self._question.keep_latents:
-                account.latents = (
-                    latents_in(output.context, len(self.checkpoint.decoder.spec.layers)) or account.latents
-                )
-        return replace(
-            output, flops=account.compute.flops - before.flops, context=output.context if keep_context else None
-        )
+                account.latents = latents_in(computed, len(self.checkpoint.decoder.spec.layers)) or account.latents
+        flops = account.compute.flops - before.flops
+        return replace(output, flops=flops, context=output.context if keep_context else None)
 
     def _backward_counter(self, request: Gradient | DifferentiableScore, candidates: Candidates) -> Callable[..., None]:
         """It holds numbers alone, since an autograd graph keeps it."""

@@ -102,7 +102,7 @@ def as_latex(report: Report) -> str:
         escaped = re.sub(r"(?<![^ \[])-(?=\d)", "$-$", escaped).replace("--", "-{}-")
         return "{}" + escaped if escaped.lstrip().startswith(("[", "*", "(")) else escaped  # or the row before takes it
 
-    lines = [r"% These tables need \usepackage{booktabs}."]
+    lines = [r"% These tables need \usepackage{booktabs,graphicx}."]
     pages = (
         replace(it, rows=it.rows[at : at + _LATEX_ROWS])
         for it in _sections(report)
@@ -111,8 +111,9 @@ def as_latex(report: Report) -> str:
     for section in pages:
         names, *rows = (" & ".join(map(text, row)) + r" \\" for row in section.cells)
         lines += [r"\begin{table}[htbp]", r"\centering", rf"\caption{{{text(section.title)}. {text(section.caption)}}}"]
+        lines += [r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"]  # shrinks a wide one
         lines += [rf"\begin{{tabular}}{{l{'r' * (len(section.columns) - 1)}}}", r"\toprule", names, r"\midrule", *rows]
-        lines += [r"\bottomrule", r"\end{tabular}", r"\end{table}"]
+        lines += [r"\bottomrule", r"\end{tabular}}", r"\end{table}"]
     return "\n".join(lines) + "\n"
 
 

@@ -12,6 +12,7 @@ from measure import SMOL, race, random_ids, random_model, seconds
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from latentfuse import Engine, Question, accelerate
+from latentfuse.compat import CACHE_NAME
 from latentfuse.text.chat import Chat
 
 PROBLEMS = [
@@ -21,6 +22,10 @@ PROBLEMS = [
     "dollars does each of them take home that evening?",
 ]
 LATENTS, STEPS, ANSWER, DECODED = 8, 10, 128, 200
+
+
+class OwnCache(DynamicCache):
+    pass
 
 
 def ltpo_loop(model, ids, steps):
@@ -106,10 +111,10 @@ def decode_figures(models, sampled_calls):
 
 @torch.no_grad()
 def fallback_figures(models, rounds):
-    """One token is the shortest call there is. A hook on the last layer is the reason that takes longest to find."""
+    """One token is the shortest call there is. A hook in the last layer is the reason that takes longest to find."""
     plain, fast, ids, _ = models
     contenders, found = {"plain": plain, "accelerated": fast}, {}
-    for reason, options in (("own cache", lambda: {"past_key_values": DynamicCache()}), ("hook", dict)):
+    for reason, options in (("cache of another class", lambda: {CACHE_NAME: OwnCache()}), ("hook", dict)):
         hooks = [it.model.layers[-1].mlp.down_proj.register_forward_hook(lambda *_: None) for it in (plain, fast)]
         calls = {name: lambda it=it, more=options: it(ids[:, :1], **more()) for name, it in contenders.items()}
         times = race(calls, rounds)

@@ -4,6 +4,7 @@ Each round has its own questions, and begins with nothing cached and no drafts.
 """
 
 import copy
+import os
 import statistics
 from functools import partial
 
@@ -15,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from latentfuse import accelerate
 from latentfuse.text.chat import Chat
 
-ROUNDS, BATCH, ANSWER, STEPS = 3, 4, 64, 5
+ROUNDS, BATCH, ANSWER, STEPS = int(os.environ.get("LATENTFUSE_ROUNDS", "3")), 4, 64, 5
 ROLES = ["Now check that plan for mistakes.", "Now improve the plan, and keep it short.", "Now give the final answer."]
 
 

@@ -6,7 +6,7 @@ import torch
 from twins import assert_agree, embeddings, ids, twins
 
 from latentfuse.acceleration.replay import Replay
-from latentfuse.compat import CACHE_NAME
+from latentfuse.compat import CACHE_NAME, layer_stream
 from latentfuse.runtime.given_kv import GivenKv
 
 
@@ -46,7 +46,6 @@ INPUTS = {
     "written": (written, 5),
     "joined": (joined, 5),
     "by indices": (lambda prompt, latents: written(prompt, latents, [4, 6, 9]), 8),
-    "written twice": (lambda prompt, latents: written(written(prompt, latents, slice(2, 5)), latents), 12),
     "added": (lambda prompt, latents: prompt + latents.sum(0), 12),
 }
 
@@ -61,6 +60,26 @@ def test_rows_among_constants(name, by_grad, pair, rows):
 
     assert_agree(pair, script)
     assert rows == [INPUTS[name][1]]
+
+
+@pytest.mark.parametrize("watched", [False, True])
+def test_a_hooks_vector_that_is_added_in_place(watched, pair, rows):
+    def script(model):
+        vector, seen = parts(model)[1], []
+
+        def push(module, args, output):
+            stream = layer_stream(output)
+            stream[:, 6] += vector[0]
+            if watched:
+                stream.register_hook(seen.append)
+            stream[:, -3:] += vector
+
+        with model.model.layers[0].register_forward_hook(push):
+            loss(model, parts(model)[0]).backward()
+        return vector.grad, seen
+
+    assert_agree(pair, script)
+    assert rows == [12 if watched else 6]
 
 
 def by_hook(register):

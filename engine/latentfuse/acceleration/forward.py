@@ -16,6 +16,7 @@ from latentfuse.acceleration.arguments import Call
 from latentfuse.acceleration.graph import Differentiation, Span
 from latentfuse.acceleration.overrides import Overrides
 from latentfuse.acceleration.replay import Replay
+from latentfuse.acceleration.rows import MARK
 from latentfuse.acceleration.session import Session
 from latentfuse.acceleration.support import REFUSALS, Unsupported
 from latentfuse.model.inspection import STAND_INS, Inspection, has_hooks
@@ -127,6 +128,7 @@ class Forward:
             states, new = span.attach(rows, past, states, new)
         if cache is not None:
             compat.extend_cache(cache, layers, new)
+        MARK.set()  # before a hook writes to the output
         # Unless they are wanted, nothing but the next layer's stand-in sees what the earlier layers return.
         self._outputs = dict(zip(layers, states if call.hidden_states else states * len(layers), strict=True))
 

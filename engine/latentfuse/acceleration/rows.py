@@ -1,6 +1,7 @@
 """Which rows of an input need their gradient. Scripts put a few rows that learn among many that are constant."""
 
 import sys
+import threading
 import weakref
 from bisect import bisect_left
 from types import FrameType
@@ -8,14 +9,30 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
+WRITTEN = "torch::autograd::CopySlices"  # `x[span] = rows`. Its first edge leads to the same tensor as it was before
 # Autograd's nodes that only send each number of a gradient on, to one place or another.
 ROUTES = (
-    *("torch::autograd::CopySlices", "IndexPutBackward0", "IndexCopyBackward0", "MaskedScatterBackward0"),
-    *("CatBackward0", "StackBackward0"),
+    *(WRITTEN, "CatBackward0", "StackBackward0", "IndexPutBackward0", "IndexCopyBackward0", "MaskedScatterBackward0"),
     *("UnsqueezeBackward0", "ViewBackward0", "ExpandBackward0", "SliceBackward0", "AsStridedBackward0"),
 )
 HOOKS = "latentfuse.hooks"  # in a node's metadata: the table of its tensor's hooks, which the node does not show
+
+
+class _Mark(threading.local):
+    """A moment, by autograd's count of the thread's nodes and by torch's count of every hook ever registered."""
+
+    nodes, hooks = 0, -1
+
+    def set(self) -> None:
+        self.nodes, self.hooks = torch.autograd._get_sequence_nr(), RemovableHandle.next_id
+
+    def rules_out_hooks(self, node: Any) -> bool:
+        return self.hooks == RemovableHandle.next_id and node._sequence_nr() >= self.nodes
+
+
+MARK = _Mark()
 
 
 class Rows:
@@ -23,11 +40,15 @@ class Rows:
 
     def __init__(self, rows: Tensor) -> None:
         self._node, self._like = rows.grad_fn, (rows.shape, rows.dtype, rows.device)
-        for tensor in (rows, rows._base):
-            node: Any = None if tensor is None else tensor.grad_fn
-            if tensor is not None and node is not None and node.name() in ROUTES:
+        tensors: list[Any] = [it for it in (rows, rows._base) if it is not None and it.grad_fn is not None]
+        # A write drops the table, and `x[span] += rows` is two writes. No hook can be put on a past version, though.
+        node = tensors[-1].grad_fn if tensors else None
+        while node and node.name() == WRITTEN and (node := node.next_functions[0][0]) and MARK.rules_out_hooks(node):
+            node.metadata.setdefault(HOOKS, ({}, weakref.ref(tensors[-1])))
+        for tensor in tensors:
+            if tensor.grad_fn.name() in ROUTES:
                 tensor.register_hook(print).remove()  # so that it has the table, into which later hooks go too
-                node.metadata[HOOKS] = tensor._backward_hooks, weakref.ref(tensor)
+                tensor.grad_fn.metadata[HOOKS] = tensor._backward_hooks, weakref.ref(tensor)
 
     def first_needed(self) -> int:
         """During backward: a count of leading rows whose gradient autograd drops before anything can see it."""
@@ -40,7 +61,9 @@ class Rows:
             marked[:, :count] = torch.nan
             return _escapes(self._node, marked)
 
-        return bisect_left(range(1, shape[1]), True, key=escapes)
+        first = bisect_left(range(1, shape[1]), True, key=escapes)
+        MARK.set()  # after its own hooks
+        return first
 
 
 def _escapes(node: Any, gradient: Tensor) -> bool:
@@ -57,7 +80,7 @@ def _escapes(node: Any, gradient: Tensor) -> bool:
 
 def _is_unwatched(node: Any) -> bool:
     """Whether it is one of ROUTES that made a call's input or its base, and neither it nor that tensor has a hook."""
-    if node is None or HOOKS not in node.metadata:
+    if node is None or node.name() not in ROUTES or HOOKS not in node.metadata:
         return False
     hooks, tensor = node.metadata[HOOKS]
     if hooks or getattr(tensor(), "retains_grad", False):

@@ -17,6 +17,7 @@ from latentfuse.model.decoder import Decoder
 from latentfuse.model.experts import Experts
 from latentfuse.runtime.execute.gradient import GradientRunner
 from latentfuse.runtime.execute.runner import Runner
+from latentfuse.runtime.execute.walks import NONE
 from latentfuse_kernels import ops_for
 from latentfuse_kernels.cpu import instruction_sets
 
@@ -59,22 +60,28 @@ def ceilings(device: str, dtype: torch.dtype) -> tuple[float, float]:
     return memory.nbytes / times["read"], torch.get_num_threads() * TURNS * 14 * OPERATIONS[probe] / times["multiply"]
 
 
-def step_work(decoder: Decoder, positions: Any, shared: Any, outputs: int) -> list[tuple[float, float]]:
+def step_work(
+    decoder: Decoder, positions: Any, shared: Any, outputs: int, walks: Any = ()
+) -> list[tuple[float, float]]:
     """The bytes and operations of a step's layers, head and attention. Keys shared with the row before are free.
 
-    Experts are left to `experts_work`, since their bytes depend on which ones the rows chose.
+    Experts are left to `experts_work`, since their bytes depend on which ones the rows chose. Recurrent states are
+    read once from each snapshot, and written once to each.
     """
     spec, head, seen = decoder.spec, decoder.weights.head, np.array(positions) + 1
     mlps, size = [layer.mlp for layer in decoder.weights.layers], decoder.weights.dtype.itemsize
     routed = sum(it.router.chosen * it.expert_bytes for it in mlps if isinstance(it, Experts))
     body = decoder.weights.step_bytes - head.nbytes - routed
-    keys = np.minimum(seen, np.array([[layer.window or spec.context_length] for layer in spec.layers]))
+    keys = np.minimum(seen, np.array([[it.window or spec.context_length] for it in decoder.weights.attentions]))
+    state = np.prod(spec.state_shape)
+    snapshots = len({it.load for it in walks} - {NONE}) + len({it.save for it in walks} - {NONE})
     fresh = np.minimum(keys, seen - shared).sum()
     attention = 2 * fresh * spec.kv_heads * spec.head_dim * size, 4 * keys.sum() * spec.heads * spec.head_dim
     return [
         (body, 2 * len(seen) * body / size),
         (head.nbytes * bool(outputs), 2 * outputs * len(head) * head.inputs),
         attention,
+        (4 * snapshots * state, 7 * len(seen) * state),
     ]
 
 
@@ -112,7 +119,8 @@ def _metered(device: str) -> Iterator[list[tuple[int, Callable[[], list[tuple[fl
         return patch.object(owner, name, watched)
 
     def step(runner, batch, *_):
-        return [(len(batch), partial(step_work, runner.decoder, batch.positions, batch.shared, len(batch.outputs)))]
+        rows = batch.positions, batch.shared, len(batch.outputs), batch.walks
+        return [(len(batch), partial(step_work, runner.decoder, *rows))]
 
     def forward_and_back(gradients, batch, *_):
         return 2 * step(gradients.runner, batch)

@@ -12,7 +12,8 @@ struct BackDeltaHead : DeltaHead {
     void update(float* matrix, float scale, const float* left, float weight, const float* right) const {
         for (Int i = 0; i < K; ++i, matrix += V) {
             const Floats factor = splat(left[i] * weight);
-            for (Int j = 0; j < V; j += LANES) store(matrix + j, fused(factor, load(right + j), load(matrix + j) * scale));
+            for (Int j = 0; j < V; j += LANES)
+                store(matrix + j, fused(factor, load(right + j), load(matrix + j) * scale));
         }
     }
 
@@ -33,7 +34,8 @@ struct BackDeltaHead : DeltaHead {
         for (Int i = 0; i < K; i += 4) {
             Floats rows[4] = {};
             for (Int j = 0; j < V; j += LANES)
-                UNROLL for (int n = 0; n < 4; ++n) rows[n] = fused(load(matrix + (i + n) * V + j), load(x + j), rows[n]);
+                UNROLL for (int n = 0; n < 4; ++n)
+                    rows[n] = fused(load(matrix + (i + n) * V + j), load(x + j), rows[n]);
             store(out + i, load<Four>(out + i) + sums(rows[0], rows[1], rows[2], rows[3]) * weight);
         }
     }
@@ -62,7 +64,8 @@ struct BackDeltaHead : DeltaHead {
             read(matrix, q, output);
             rms_norm(output, V, op.norm, normed);
             for (Int j = 0; j < V; j += LANES) {
-                const Floats x = load(op.projected + z + j), gradient = load(op.gradient + (row * op.heads + head) * V + j);
+                const Floats x = load(op.projected + z + j);
+                const Floats gradient = load(op.gradient + (row * op.heads + head) * V + j);
                 store(op.out + z + j, gradient * load(normed + j) * silu_slope(x));
                 store(at_output + j, gradient * x * sigmoid(x));
             }
@@ -110,7 +113,7 @@ struct BackDeltaHead : DeltaHead {
                 for (Int j = 0; j < size; j += LANES) {
                     Floats sum = first || at == 2 * K ? Floats{} : load(out + j);
                     for (Int later = 0; later <= WINDOW && i + later < count; ++later)
-                        sum = fused(load(taps + (WINDOW - later) * C + at + j), load(line(rows[i + later]) + at + j), sum);
+                        sum += load(taps + (WINDOW - later) * C + at + j) * load(line(rows[i + later]) + at + j);
                     store(out + j, sum);
                 }
             });

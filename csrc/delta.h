@@ -70,7 +70,8 @@ struct DeltaHead {
     // Of channels from `at`, for the row whose inputs end WINDOW lines after `oldest`.
     INLINE Floats convolved(const float* oldest, Int at) const {
         Floats sum{};
-        UNROLL for (int tap = 0; tap <= WINDOW; ++tap) sum = fused(load(taps + tap * C + at), load(oldest + tap * C + at), sum);
+        UNROLL for (int tap = 0; tap <= WINDOW; ++tap)
+            sum = fused(load(taps + tap * C + at), load(oldest + tap * C + at), sum);
         return sum;
     }
 
@@ -131,7 +132,8 @@ struct DeltaHead {
             for (Int i = 0; i < K; ++i) {
                 const Floats key = splat(k[i]), query = splat(q[i]), next_key = splat(following[i]);
                 UNROLL for (int n = 0; n < N; ++n) {
-                    const Floats line = fused(key, correction[n], decay * load(from.data + i * from.stride + n * LANES));
+                    const Floats before = load(from.data + i * from.stride + n * LANES);
+                    const Floats line = fused(key, correction[n], decay * before);
                     store(target.data + i * target.stride + n * LANES, line);
                     read[n] = fused(line, query, read[n]);
                     recalled[n] = fused(line, next_key, recalled[n]);
@@ -146,9 +148,13 @@ struct DeltaHead {
 
     // The state that a walk starts from: its window goes to `inputs`, and its matrix is returned.
     float* start(Int index) const {
-        if (index >= 0) return std::copy_n(snapshot(index, head), WINDOW * C, inputs), snapshot(index, head) + WINDOW * C;
-        std::fill_n(inputs, WINDOW * C, 0.f), std::fill_n(matrices + K * V, K * V, 0.f);
-        return matrices + K * V;
+        if (index < 0) {
+            std::fill_n(inputs, WINDOW * C, 0.f);
+            std::fill_n(matrices + K * V, K * V, 0.f);
+            return matrices + K * V;
+        }
+        std::copy_n(snapshot(index, head), WINDOW * C, inputs);
+        return snapshot(index, head) + WINDOW * C;
     }
 
     // `ahead` is the state that this thread will probably read next, or null. It is fetched meanwhile.
@@ -205,28 +211,5 @@ void delta(const Delta& op, Worker& worker) {
         const char* ahead = state_of(task + 1) == state_of(task) ? nullptr : state_of(task + 1);
         head.select(task / groups);
         each_walk(op.walks, task % groups, [&](auto... walk) { head.walk(walk..., std::exchange(ahead, nullptr)); });
-    }
-}
-
-void gates(const Gates& op, Worker& worker) {
-    const Int size = op.head_dim, queries = op.heads * size, width = 2 * queries + op.rest;
-    for (Int row; (row = worker.claim(op.rows)) >= 0;) {
-        const float* both = op.both + row * width;
-        const Int plain = row * (queries + op.rest);  // the row's start where there are no gates
-        if (op.way == Gates::Way::drop) std::copy_n(both + 2 * queries, op.rest, op.out + plain + queries);
-        if (op.way == Gates::Way::back) std::copy_n(op.at_qkv + plain + queries, op.rest, op.out + row * width + 2 * queries);
-        for (Int head = 0; head < queries; head += size) {
-            if (op.way == Gates::Way::drop) {
-                std::copy_n(both + 2 * head, size, op.out + plain + head);
-                continue;
-            }
-            if (op.way == Gates::Way::back) std::copy_n(op.at_qkv + plain + head, size, op.out + row * width + 2 * head);
-            for (Int i = 0, left; (left = size - i) > 0; i += LANES) {
-                const Int at = row * queries + head + i, gate = 2 * head + size + i;
-                const Floats x = load_some(op.x + at, left, 0), z = load_some(both + gate, left, 0);
-                if (op.way == Gates::Way::apply) store_some(op.out + at, left, x * sigmoid(z));
-                else store_some(op.out + row * width + gate, left, x * load_some(op.at_gated + at, left, 0) * sigmoid(-z));
-            }
-        }
     }
 }

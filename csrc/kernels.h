@@ -16,6 +16,7 @@
 #include "backward.h"
 #include "delta.h"
 #include "back_delta.h"
+#include "gates.h"
 
 void run(const Op& op, Worker& worker) {
     switch (op.kind) {

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from test_families import assert_equals_transformers
 from tiny import DEVICE, error
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from latentfuse import Engine, Feedback, Tap
 
@@ -186,3 +186,14 @@ def test_a_small_model_drafts_for_it_but_it_drafts_for_none(reference, tiny_chec
     reference.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="recurrent states, which a drafter cannot have"):
         tiny.engine(drafter=tmp_path)
+
+
+def test_an_adapter_on_every_linear_layer(tmp_path):
+    peft = pytest.importorskip("peft")
+    tiny.model("qwen3_5_text").save_pretrained(tmp_path / "base")
+    options = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), options).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    with torch.no_grad():
+        for source in (tmp_path / "adapter", model):
+            assert_equals_transformers(tiny.engine(source), model, new_tokens=2)

@@ -100,7 +100,7 @@ class Pretrained:
     @property
     def _may_tie(self) -> bool:
         """Even so, a head that is stored with other numbers than the embedding's stays apart, as in transformers."""
-        return bool(getattr(self.config, "tie_word_embeddings", False))
+        return any(getattr(it, "tie_word_embeddings", False) for it in (self.config, self.config.get_text_config()))
 
     @cached_property
     def _base(self) -> dict[str, Stored]:

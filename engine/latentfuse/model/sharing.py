@@ -1,5 +1,6 @@
 """The decoder's weights, taken from a transformers model so that both can use one copy."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -92,7 +93,7 @@ def require_plain_modules(model: Any) -> None:
     if getattr(model.get_output_embeddings(), "bias", None) is not None:
         raise ValueError("lm_head has a bias, which is not supported")
     for name, module in [*model.get_decoder().named_modules(), ("lm_head", model.get_output_embeddings())]:
-        if name.endswith(("_proj", "lm_head")) and type(module) is not nn.Linear:
+        if re.search(r"(_proj(_\w+)?|expert_gate|lm_head)$", name) and type(module) is not nn.Linear:
             kind = f"{type(module).__module__}.{type(module).__name__}"
             raise ValueError(f"{name} is a {kind}, not a plain Linear; merge adapters and use unquantised weights")
         if any(parameter.is_meta for parameter in module.parameters(recurse=False)):

@@ -78,12 +78,8 @@ class _Differentiated(Request[Result]):
 class DifferentiableScore(_Differentiated[Scores]):
     """Scores whose graph leads back to the caller's tensors. It has its own KV, so backward can run at any time."""
 
-    def _schedule_own(self, batch: Batch) -> bool:
-        self._catch_up(batch, self._table)
-        return True
-
     def launched(self, step: Step | None) -> None:
-        if not self._unfilled and self._has_state(self._table):
+        if self._is_computed():
             self.finish(AUTOGRAD.call(self._call.tracked_scores, self._forward([self], None)))
 
 

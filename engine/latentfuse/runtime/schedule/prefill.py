@@ -14,5 +14,5 @@ class Prefill(Request[None]):
 
     def launched(self, step: Step | None) -> None:
         super().launched(step)
-        if not self._unfilled:
+        if self._is_computed():
             self.finish(None)

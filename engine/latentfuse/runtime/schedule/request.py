@@ -117,7 +117,12 @@ class Request(Generic[Result]):
             reading.take(step.stream(reading.site.point), *place)
 
     def _schedule_own(self, batch: Batch) -> bool:
+        self._catch_up(batch, self._table)
         return True
+
+    def _is_computed(self) -> bool:
+        """Whether its whole context has been put in steps, states included."""
+        return not self._unfilled and self._has_state(self._table)
 
     def _forks(self) -> set[int]:
         """The positions from which other requests are likely to go on."""

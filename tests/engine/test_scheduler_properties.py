@@ -58,6 +58,7 @@ class HashStep:
 
 class HashRunner:
     ops, device, has_pool, short_length = SimpleNamespace(step_rows=512), torch.device("cpu"), True, None
+    decoder = None
 
     def __init__(self, most_rows, snapshots):
         self.snapshots = [None] * snapshots

@@ -143,24 +143,40 @@ def cache_among(arguments: dict[str, Any]) -> Any:
     return next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
 
 
+def holds_a_state(cache: Any, index: int) -> bool:
+    """Whether that layer of a DynamicCache is for a recurrent state, in the form that the functions below know."""
+    kind, layers = getattr(cache_utils, "LinearAttentionLayer", None), getattr(cache, "layers", ())
+    return index < len(layers) and type(layers[index]) is kind and hasattr(layers[index], "cumulative_length_linear")
+
+
 def cache_state(cache: Any, index: int) -> tuple[int, int | None] | None:
     """The positions that a DynamicCache's layer has seen, and its window. None if it is of another kind than these."""
     if VERSION < (4, 54) or index >= len(cache.layers):
         return cache.get_seq_length(index), None
     layer = cache.layers[index]
+    if holds_a_state(cache, index):
+        length = int(layer.get_seq_length())
+        return (length, None) if not layer.record_past and layer.has_previous_state == {0: length > 0} else None
     return (layer.get_seq_length(), vars(layer).get("sliding_window")) if type(layer) in CACHE_CLASSES else None
 
 
 def cached_layer(cache: Any, index: int) -> tuple[Tensor, Tensor]:
-    """The keys and values of one layer of a DynamicCache."""
+    """The keys and values of one layer of a DynamicCache, or its state. No call reads a convolution's oldest input."""
+    if holds_a_state(cache, index):
+        return cache.layers[index].conv_states[0][..., 1:], cache.layers[index].recurrent_states[0]
     if VERSION < (4, 54):
         return cache.key_cache[index], cache.value_cache[index]
     return cache.layers[index].keys, cache.layers[index].values
 
 
-def extend_cache(cache: Any, layers: range, tensors: Sequence[Tensor]) -> None:
-    """Append the first of those layers' keys, its values, the second's keys and so on. The cache gets copies."""
+def extend_cache(cache: Any, layers: range, tensors: Sequence[Tensor], positions: int) -> None:
+    """Add `positions`, given as `cached_layer`'s tensors for one layer after another. The cache gets copies."""
     for index, keys, values in zip(layers, tensors[::2], tensors[1::2], strict=True):
+        if holds_a_state(cache, index):
+            cache.update_conv_state(keys, index, conv_kernel_size=keys.shape[-1] + 1)
+            cache.update_recurrent_state(values, index)
+            cache.layers[index].cumulative_length_linear.add_(positions - keys.shape[-1])
+            continue
         cache.update(*((keys, values) if VERSION >= (4, 56) else (keys.clone(), values.clone())), index)
 
 

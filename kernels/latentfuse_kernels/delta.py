@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from latentfuse_kernels.arguments import WINDOW, DeltaNet
+from latentfuse_kernels.arguments import WINDOW, DeltaNet, DeltaShape
 
 LENGTH_EPS = 1e-6  # under the root that scales q and k to unit length
 
@@ -19,9 +19,8 @@ def read_walks(words: list[int]) -> Iterator[tuple[int, int, list[int]]]:
         yield load, save, words[at + 3 : (at := at + 3 + count)]
 
 
-def by_head(channels: Tensor, layer: DeltaNet) -> Tensor:
+def by_head(channels: Tensor, shape: DeltaShape) -> Tensor:
     """[..., channels] of the convolution to [..., heads, 2K + V]: the q, k and v that each head reads."""
-    shape = layer.shape
     keys, repeat = shape.key_heads * shape.key_dim, shape.heads // shape.key_heads
     q, k, v = channels.tensor_split([keys, 2 * keys], -1)
     q, k = (it.unflatten(-1, (shape.key_heads, -1)).repeat_interleave(repeat, -2) for it in (q, k))
@@ -32,8 +31,8 @@ def walk(projected: Tensor, layer: DeltaNet, state: Tensor) -> tuple[Tensor, Ten
     """From the projections of a sequence's next rows and its state, to their outputs and the state after them."""
     shape, (window, matrix) = layer.shape, layer.shape.split_state(state)
     inputs, z, b, a = projected.split([shape.channels, shape.heads * shape.value_dim, shape.heads, shape.heads], 1)
-    inputs = torch.cat([window.transpose(0, 1), by_head(inputs, layer)])
-    taps = by_head(layer.convolution.float().T, layer)
+    inputs = torch.cat([window.transpose(0, 1), by_head(inputs, shape)])
+    taps = by_head(layer.convolution.float().T, shape)
     convolved = F.silu(sum(tap * inputs[at : at + len(projected)] for at, tap in enumerate(taps)))  # type: ignore[arg-type]
     q, k, v = convolved.tensor_split([shape.key_dim, 2 * shape.key_dim], -1)
     q, k = (it * torch.rsqrt(it.square().sum(-1, keepdim=True) + LENGTH_EPS) for it in (q, k))

@@ -31,7 +31,7 @@ def test_a_padded_batch_from_ids_and_from_embeddings(family):
     assert_agree(pair, lambda model: model.generate(**padded(), **options, do_sample=True, num_return_sequences=2))
 
 
-@pytest.mark.parametrize("family", FAMILIES[:-1])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_checkpoints_generation_config_applies(family):
     pair = twins(family)
     for each in pair:

@@ -36,6 +36,7 @@ HABITS = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_habit(family, subtests):
     pair = [each.requires_grad_(False) for each in twins(family)]
-    for name, habit in HABITS.items():
+    # transformers cannot run the first three on recurrent states, which need a cache that is made from the config.
+    for name, habit in list(HABITS.items())[3 if "qwen3_5" in family else 0 :]:
         with subtests.test(name):
             assert_agree(pair, habit)

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, Cache
 
 from latentfuse import accelerate, compat
 
-FAMILIES = [*(it for it in tiny.FAMILIES if "qwen3_5" not in it), "gemma3"]
+FAMILIES = [*tiny.FAMILIES, "gemma3"]
 
 
 def model(family="llama", **changes):

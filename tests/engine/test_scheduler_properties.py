@@ -26,7 +26,8 @@ from latentfuse.runtime.tasks.timeline import Timeline
 from latentfuse_kernels.delta import read_walks
 
 VOCABULARY, VECTOR = 199, -1
-CHECKPOINT = SimpleNamespace(chat=SimpleNamespace(decode=lambda ids: ""))
+DECODER = SimpleNamespace(spec=SimpleNamespace(vocabulary=VOCABULARY))
+CHECKPOINT = SimpleNamespace(chat=SimpleNamespace(decode=lambda ids: ""), decoder=DECODER)
 
 
 def hashes(tokens):
@@ -58,7 +59,7 @@ class HashStep:
 
 class HashRunner:
     ops, device, has_pool, short_length = SimpleNamespace(step_rows=512), torch.device("cpu"), True, None
-    decoder = None
+    decoder = DECODER
 
     def __init__(self, most_rows, snapshots):
         self.snapshots = [None] * snapshots

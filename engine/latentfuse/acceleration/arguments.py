@@ -36,7 +36,7 @@ class Call:
         for name in (*compat.CACHE_NAMES, "use_cache", "return_dict", "labels"):  # the model's own code deals with them
             given.pop(name, None)
         inputs = one_batch(given.pop("input_ids", None), given.pop("inputs_embeds", None), decoder.embed_tokens.weight)
-        past = 0 if cache is None else cache.get_seq_length()
+        past = 0 if cache is None else int(cache.get_seq_length())
         return cls(read_columns(given, inputs, past, config), hidden_states is not None and hidden_states is not False)
 
     @property
@@ -57,6 +57,15 @@ class Call:
     def is_prompt(self) -> bool:
         """Whether its rows are whole sequences, which the prefix cache can hold."""
         return not (self.past or self.columns.has_holes) and self.columns.are_sequences
+
+
+def require_no_image_offsets(body: Any, arguments: dict[str, Any]) -> None:
+    """After an image or a `generate`, a multimodal Qwen3.5 counts positions by the mask, and adds its own offsets."""
+    offsets, mask = getattr(body, "rope_deltas", None), arguments.get("attention_mask")
+    if offsets is None or arguments.get("position_ids") is not None:
+        return
+    if offsets.any() or (mask is not None and not mask.all()):
+        raise Unsupported("the positions depend on rope_deltas from an earlier call")
 
 
 def is_plain_cache(cache: Any) -> bool:
@@ -90,6 +99,7 @@ def read_columns(arguments: dict[str, Any], inputs: Tensor, past: int, config: A
     """The mask and the positions, on the host. `arguments` must say nothing else that changes the result."""
     names = ("attention_mask", "position_ids", "token_type_ids", "cache_position")
     mask, positions, types, places = (arguments.pop(name, None) for name in names)
+    types = arguments.pop("mm_token_type_ids", None) if types is None else types
     if arguments:
         raise Unsupported(f"the argument {min(arguments)} was given")
     if types is not None and types.any():
@@ -103,6 +113,8 @@ def read_columns(arguments: dict[str, Any], inputs: Tensor, past: int, config: A
             raise Unsupported("the attention mask is not [batch, cached and new positions]")
         visible = (mask != 0).cpu().numpy()
     if positions is not None:
+        if positions.ndim == 3 and (positions == positions[:1]).all():  # Qwen3.5's axes, which only an image parts
+            positions = positions[0]
         if positions.shape not in ((1, length), (count, length)) or positions.is_floating_point():
             raise Unsupported("position_ids are not [batch or 1, new positions] integers")
         lines = positions.cpu().numpy()
@@ -113,6 +125,8 @@ def read_columns(arguments: dict[str, Any], inputs: Tensor, past: int, config: A
     if (lines < 0)[visible[:, past:]].any():
         raise Unsupported("position_ids are negative")
     columns = Columns(visible, lines.clip(0))
+    if "linear_attention" in (getattr(config, "layer_types", None) or ()) and columns.pads_a_state:
+        raise Unsupported("a model with recurrent states has padding other than at the start")
     if flash and columns.cuts(getattr(config, "sliding_window", None)):
         raise Unsupported("FlashAttention has a sliding window and padding other than on the left")
     return columns

@@ -127,7 +127,7 @@ class Forward:
             span = Span(session, layers, call.columns, self._replay, self._differentiation)
             states, new = span.attach(rows, past, states, new)
         if cache is not None:
-            compat.extend_cache(cache, layers, new)
+            compat.extend_cache(cache, layers, new, rows.shape[1])
         MARK.set()  # before a hook writes to the output
         # Unless they are wanted, nothing but the next layer's stand-in sees what the earlier layers return.
         self._outputs = dict(zip(layers, states if call.hidden_states else states * len(layers), strict=True))

@@ -66,7 +66,7 @@ class Generation:
 
     def __init__(
         self,
-        open_session: Callable[[int, bool], Session],
+        open_session: Callable[[int, bool, int], Session],
         decoder: Any,
         ids: Tensor,
         arguments: dict[str, Any],
@@ -85,7 +85,7 @@ class Generation:
         for name in (*compat.CACHE_NAMES, *UNUSED):
             given.pop(name, None)
 
-        embeddings, past = given.pop("inputs_embeds", None), self._cache.get_seq_length() if shares_cache else 0
+        embeddings, past = given.pop("inputs_embeds", None), int(self._cache.get_seq_length()) if shares_cache else 0
         inputs = one_batch(ids if embeddings is None else None, embeddings, table)
         if ids.device != table.device or inputs.shape[1] <= past:
             raise Unsupported("input_ids are not on the model's device, or do not repeat what the cache holds")
@@ -96,14 +96,17 @@ class Generation:
         whole = read_columns(given, inputs, 0, decoder.config)
         self._columns = Columns(whole.visible, whole.positions[:, past:])
         self._most = max(self._criteria.max_length - ids.shape[1], 1)
-        self._session = session = open_session(len(inputs) * (inputs.shape[1] + self._most + 1), self._every_layer)
+        positions = len(inputs) * (inputs.shape[1] + self._most + 1)
+        self._session = session = open_session(positions, self._every_layer, len(inputs))
         session.require_length(inputs.shape[1] + self._most)
         if not whole.are_sequences or (any(session.windows) and (past or whole.has_holes)):
             raise Unsupported("the rows have positions of their own, or a window meets padding or a cache")
+        if past and session.has_states:
+            raise Unsupported("the loop goes on from recurrent states that the caller holds")
         if self._every_layer and (past or whole.has_holes):
             raise Unsupported("hidden states were asked for, with a cache or with padding in the middle")
         self._first_state = session.first_state(decoder.embed_tokens(ids) if embeddings is None else embeddings)
-        self._past = session.past(self._cache, session.layers, self._columns) if shares_cache else []
+        self._past = session.past(self._cache, session.layers, self._columns) if self._fills_cache else []
         self._prompts = visible_rows(self._first_state[:, past:], whole.visible[:, past:])
         if not past:
             session.notice_edits(session.layers)
@@ -166,7 +169,8 @@ class Generation:
             slots, end = session.prefixes.compute(contexts), len(replies[0])
             prompts, answers = slots.tensor_split([slots.shape[1] - end], 1)
             slots = torch.cat([self._columns.new_slots(prompts), answers], 1)
-            compat.extend_cache(self._cache, session.layers, session.prefixes.keys_and_values(slots))
+            tensors = session.prefixes.keys_and_values(contexts, slots)
+            compat.extend_cache(self._cache, session.layers, tensors, slots.shape[1])
             records[compat.CACHE_NAME] = self._cache
         return GenerateDecoderOnlyOutput(sequences=ids, **records) if config.return_dict_in_generate else ids
 

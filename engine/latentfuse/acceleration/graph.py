@@ -81,9 +81,11 @@ class Span:
             return None
         try:
             with suppress(torch.OutOfMemoryError, MemoryError):
-                first, (rows, *past) = self._rows.first_needed(), self.inputs
-                known = [it[:, :, :first] for it in self._new]
-                known = [torch.cat(pair, 2) for pair in zip(past, known, strict=True)] if past else known
+                first, (rows, *known) = 0, self.inputs
+                if not session.has_states:  # which are known only before the first row
+                    first, past = self._rows.first_needed(), known
+                    known = [it[:, :, :first] for it in self._new]
+                    known = [torch.cat(pair, 2) for pair in zip(past, known, strict=True)] if past else known
                 later = Columns(columns.visible, columns.positions[:, first:])
                 found = session.differentiated(self._layers).backward(
                     rows[:, first:], known, later, gradient[:, first:]

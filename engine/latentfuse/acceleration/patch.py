@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 
 from latentfuse import compat
 from latentfuse.acceleration import support
-from latentfuse.acceleration.arguments import Call
+from latentfuse.acceleration.arguments import Call, require_no_image_offsets
 from latentfuse.acceleration.forward import Forward, has_layer_hooks
 from latentfuse.acceleration.generate import Generation, generate_with_loop
 from latentfuse.acceleration.graph import Differentiation
@@ -123,8 +123,8 @@ class Acceleration(Usage):
                 self._inspected = config, Inspection(self._model)
         return self._inspected[1]
 
-    def _open(self, positions: int, every_layer: bool, whole: bool = False) -> Session:
-        """A session on the model as it now is, with room for `positions`.
+    def _open(self, positions: int, every_layer: bool, sequences: int = 1, whole: bool = False) -> Session:
+        """A session on the model as it now is, with room for `positions` in that many `sequences`.
 
         It stands in for the layers, between which hooks can run, or for the `whole` model, which must have none.
         """
@@ -157,6 +157,8 @@ class Acceleration(Usage):
                 self._fingerprint = support.fingerprint(modules, head.weight, head.bias)
         if positions > session.size:
             raise Unsupported(f"a call needs more than the {session.limit:,} positions that fit; raise memory_gib")
+        if (needed := session.positions_for_states(sequences)) > session.size:
+            return self._open(needed, every_layer, sequences, whole)
         return session
 
     def _forward(self, original: Any, arguments: dict[str, Any]) -> Any:
@@ -165,8 +167,9 @@ class Acceleration(Usage):
                 support.require_family(self._model)
                 decoder = self._model.get_decoder()
                 call = Call.read(arguments, decoder)
+                require_no_image_offsets(self._body, arguments)
                 every_layer = call.is_prompt and (call.hidden_states or has_layer_hooks(decoder))
-                session = self._open(call.positions, every_layer)
+                session = self._open(call.positions, every_layer, len(call.columns.visible))
                 session.require_length(call.length)
             except REFUSALS as reason:
                 self._note(str(reason))

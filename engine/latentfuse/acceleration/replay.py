@@ -103,13 +103,14 @@ class Replay:
                 original.layers[self._layers.start : self._layers.stop], memo | {id(original.config): original.config}
             )
             # Through views, so that hooks on these tensors fire once, in the caller's pass.
-            inputs, cache, outputs = [it.view_as(it) for it in (rows, *past)], DynamicCache(), list[Tensor]()
+            inputs, cache, outputs = [it.view_as(it) for it in (rows, *past)], self._empty_cache(), list[Tensor]()
             stream, length = inputs[0], rows.shape[1]
             for place, (index, layer, keywords) in enumerate(zip(self._layers, layers, self.keywords, strict=True)):
-                if past:  # a cache with no config drops nothing
-                    cache.update(*inputs[1 + 2 * place :][:2], index)
+                if past:
+                    compat.extend_cache(cache, range(index, index + 1), inputs[1 + 2 * place :][:2], 0)
                 stream = compat.layer_stream(layer(stream, **keywords, **{compat.LAYER_CACHE_NAME: cache}))
-                outputs += stream, *(it[:, :, -length:] for it in compat.cached_layer(cache, index))
+                new = slice(None) if compat.holds_a_state(cache, index) else slice(-length, None)
+                outputs += stream, *(it[:, :, new] for it in compat.cached_layer(cache, index))
         # Autograd saves weights by reference. So it must meet the same edits that it would have on the plain model.
         for i, (weight, now, parameter) in enumerate(zip(weights, self._weights, self._parameters, strict=True)):
             if edited[i]:
@@ -119,6 +120,11 @@ class Replay:
             if (parameter.dtype, parameter.device, parameter.shape) == (now.dtype, now.device, now.shape):
                 weight.data = parameter.data
         return [*inputs, *(weights[i] for i in self._learning), *outputs]
+
+    def _empty_cache(self) -> DynamicCache:
+        """One with no config drops nothing from a window, but has no place for a recurrent state."""
+        recurrent = any(hasattr(layer, "linear_attn") for layer in self._original.layers)
+        return DynamicCache(config=self._original.config) if recurrent else DynamicCache()
 
     def _weight(self, index: int, edited: bool) -> Tensor:
         values, copy, name = self._weights[index], self._copies[index], self._original.names[self._part][index]

@@ -27,6 +27,7 @@ from latentfuse.runtime.kv.context import Context
 from latentfuse.runtime.prefix_cache import PrefixCache
 from latentfuse.text.chat import Chat
 from latentfuse_kernels import ops_for
+from latentfuse_kernels.arguments import WINDOW
 
 FIRST_POSITIONS = 8192  # the pool grows past this only for a call that needs more
 HEAD_BYTES = 256 << 20
@@ -50,12 +51,16 @@ class Session:
         ops = ops_for(device, batch_invariant=True)
         spec = read_spec(model.config, torch.device("meta"))  # its rope tables are replaced below
         self.layers, self.windows = range(len(spec.layers)), [layer.window for layer in spec.layers]
+        self.has_states = any(layer.delta_net for layer in spec.layers)
         self._points = [*self.layers[0 if every_layer else -1 :], len(self.layers)]
 
         free = free_bytes(device)
         budget = int(free / 4 if memory_gib is None else min(memory_gib * 2**30, 0.9 * free))
         head_bytes = min(HEAD_BYTES, budget // 4) if device.type == "cpu" else 0
         position_bytes = (spec.kv_values + spec.hidden * len(self._points)) * dtype.itemsize + 4 * spec.hidden
+        self._state_slots = spec.state_slots(dtype)
+        position_bytes += self.has_states * spec.kv_values * dtype.itemsize  # its share of the snapshots
+        positions = max(positions, self.positions_for_states(1))
         self.limit = max((budget - head_bytes) // position_bytes, 1)
         self.size = min(max(FIRST_POSITIONS, 1 << (positions - 1).bit_length()), self.limit)
 
@@ -77,21 +82,32 @@ class Session:
         self._given_kv = lru_cache(2 * len(self.layers))(partial(GivenKv, self.engine.scheduler))
         self.differentiated = lru_cache(DIFFERENTIATED_SPANS)(partial(GivenKv, self.engine.scheduler))
 
-    def fits(self, tensor: Any, *shape: int) -> bool:
-        """Whether it is a plain tensor of that shape, in the model's dtype and on its device."""
+    def positions_for_states(self, sequences: int) -> int:
+        """The size of a pool in which each sequence keeps its last recurrent state while its next is computed."""
+        return (2 * sequences + 2) * self._state_slots
+
+    def fits(self, tensor: Any, *shape: int, dtype: torch.dtype | None = None) -> bool:
+        """Whether it is a plain tensor of that shape, on the model's device and by default in its dtype."""
         plain = type(tensor) in (Tensor, torch.nn.Parameter)
-        return plain and (tensor.shape, tensor.dtype, tensor.device) == (shape, self.dtype, self.device)
+        return plain and (tensor.shape, tensor.dtype, tensor.device) == (shape, dtype or self.dtype, self.device)
 
     def past(self, cache: Any, layers: range, columns: Columns) -> list[Tensor]:
-        """The keys and values in a DynamicCache that those layers would attend to."""
+        """The keys and values in a DynamicCache that those layers would attend to, or their recurrent states."""
         spec, length, past = self.engine.checkpoint.decoder.spec, columns.past, list[Tensor]()
         for index in () if cache is None else layers:
             state, window = compat.cache_state(cache, index), self.windows[index]
-            if state not in ((length, None), (length, window)):
+            shape, count = spec.layers[index].delta_net, len(columns.visible)
+            if state not in ((length, None), (length, window)) or bool(shape) != compat.holds_a_state(cache, index):
                 raise Unsupported("the cache's layers differ in length, or are not of the kinds that the model makes")
             kept = length if window is None or state == (length, None) else min(length, window - 1)
             tensors = compat.cached_layer(cache, index) if length else ()
-            if not all(self.fits(it, len(columns.visible), spec.kv_heads, kept, spec.head_dim) for it in tensors):
+            if shape and tensors:
+                matrix = count, shape.heads, shape.key_dim, shape.value_dim
+                fit = self.fits(tensors[0], count, shape.channels, WINDOW)
+                fit = fit and self.fits(tensors[1], *matrix, dtype=torch.float32)
+            else:
+                fit = all(self.fits(it, count, spec.kv_heads, kept, spec.head_dim) for it in tensors)
+            if not fit:
                 raise Unsupported("the cache's tensors are not of the call's shape, dtype and device")
             past += tensors
         return past
@@ -110,9 +126,11 @@ class Session:
             self._usage.computed_positions += 0 if layers.start else int(call.columns.visible[:, call.past :].sum())
             with self._guarded():
                 return self._given_kv(layers).forward(rows.detach(), past, call.columns, points)
-        _, slots = self.start(visible_rows(rows, call.columns.visible), layers)
+        contexts, slots = self.start(visible_rows(rows, call.columns.visible), layers)
         prefixes, slots = self._prefixes(layers), call.columns.new_slots(slots)
-        return [prefixes.states(slots, it) for it in points], prefixes.keys_and_values(slots) if with_kv else []
+        states = [prefixes.states(slots, it) for it in points]
+        with self._guarded():
+            return states, prefixes.keys_and_values(contexts, slots) if with_kv else []
 
     @torch.inference_mode(False)
     @torch.no_grad()

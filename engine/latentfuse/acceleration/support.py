@@ -70,8 +70,6 @@ def fingerprint(modules: list[nn.Module], *tensors: Any) -> list[Any]:
 def require_family(model: Any) -> None:
     if model.config.model_type not in FAMILIES:
         raise Unsupported(f"the architecture {model.config.model_type} is not one of {', '.join(FAMILIES)}")
-    if FAMILIES[model.config.model_type].delta_net:
-        raise Unsupported(f"the architecture {model.config.model_type} has recurrent states")
     if type(model.get_output_embeddings()) is not nn.Linear:
         raise Unsupported(f"{type(model).__name__} has no plain Linear as its lm_head")
     if not isinstance(getattr(model.get_decoder(), "embed_tokens", None), nn.Embedding):
@@ -95,5 +93,6 @@ def require_stock_model(model: Any, inspection: Inspection) -> None:
     shapes = [shape for module in inspection.expected for shape in module.shapes.values() if shape is not None]
     if shapes != [it.shape for it in decoder.parameters()]:
         raise Unsupported("the weights are not those that the config describes")
-    if [it.self_attn.layer_idx for it in decoder.layers] != list(range(len(decoder.layers))):
+    mixers = [getattr(it, "linear_attn", None) or it.self_attn for it in decoder.layers]
+    if [it.layer_idx for it in mixers] != list(range(len(decoder.layers))):
         raise Unsupported("the layers are not numbered in order")

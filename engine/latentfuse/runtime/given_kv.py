@@ -13,6 +13,8 @@ from latentfuse.runtime.execute.batch import Batch
 from latentfuse.runtime.execute.gradient import GradientRunner
 from latentfuse.runtime.execute.modes import NO_GRAD
 from latentfuse.runtime.execute.step import to_device
+from latentfuse.runtime.execute.walks import NONE, Walk
+from latentfuse.runtime.given_states import take_states, with_states
 from latentfuse.runtime.schedule.scheduler import Scheduler
 from latentfuse.runtime.tasks.turns import Turns
 from latentfuse_kernels.arguments import Ints
@@ -40,6 +42,12 @@ class Columns:
         in_order = self.positions == self.visible.cumsum(1)[:, self.past :] - 1
         return bool(self.visible[:, -1].all() and in_order[self.visible[:, self.past :]].all())
 
+    @property
+    def pads_a_state(self) -> bool:
+        """Whether padding meets a recurrent state that may not be zero. It would decay there, though it is masked."""
+        new = self.visible[:, self.past :]
+        return not new.all() if self.past else self.has_holes or not new[:, -1].all()
+
     def new_slots(self, slots: Tensor) -> Tensor:
         """[B, n] from `PrefixCache.compute`'s slots for such sequences. Padding gets the slot of the next column."""
         later = np.flip(np.flip(self.visible[:, self.past :], 1).cumsum(1), 1)  # visible from here on
@@ -55,6 +63,7 @@ class GivenKv:
 
     `past` is the first layer's keys, its values, the second's keys and so on. Each is [B, kv_heads, m, head_dim], for
     the last m of the past columns; a sliding layer needs no more than its window. Where m is 0 for all, it is empty.
+    Recurrent states stand among them as given_states.py says, and are copied into the last snapshots.
     """
 
     def __init__(self, scheduler: Scheduler, layers: range) -> None:
@@ -90,13 +99,15 @@ class GivenKv:
             step = self._runner.run(batch)
             for point, stream in zip(points, streams, strict=True):
                 stream.flatten(0, 1)[places] = step.stream(point)[: len(batch)].to(stream.dtype)
-        return streams, list(new.clone().unbind())
+        return streams, with_states(self._runner.decoder, new.clone().unbind(), self._snapshots(columns))
 
     def _backward(self, rows: Tensor, past: Sequence[Tensor], columns: Columns, gradient: Tensor) -> Tensor:
         self._load(past, columns)
         last, result = len(self._runner.decoder.spec.layers) - 1, rows.new_zeros(rows.shape)
         for batch, places in self._batches(rows, columns, columns.positions.size, padded_rows=False):  # one at most
             batch.outputs += range(len(batch))
+            for walk in batch.walks:  # the backward pass reads its snapshot again
+                walk.save = NONE
             batch.taps.read(last)
             run = self._gradients.run(batch, INPUTS, rows.shape[1])
             for seed in (run.logits, *run.streams.values()):
@@ -111,11 +122,17 @@ class GivenKv:
         first = scheduler.allocator.size - columns.visible.size
         if not scheduler.allocator.is_free_from(first):
             scheduler.drop_kv()
+        if snapshots := scheduler.allocator.snapshots:
+            snapshots.vacate(snapshots.size - len(columns.visible))
+            past = take_states(self._runner.decoder, past, self._snapshots(columns))
         planes = self._runner.kv.flatten(0, 1)[:, :, first:].unflatten(2, columns.visible.shape).transpose(1, 2)
         old, new = planes.tensor_split([columns.past], 3)
         for plane, given in zip(old.unbind(), past, strict=False):
             (plane if plane.shape == given.shape else plane[:, :, columns.past - given.shape[2] :]).copy_(given)
         return new.zero_()
+
+    def _snapshots(self, columns: Columns) -> Tensor:
+        return self._runner.snapshots[:, -len(columns.visible) :]
 
     def _batches(self, rows: Tensor, columns: Columns, room: int, padded_rows: bool) -> Iterator[tuple[Batch, Tensor]]:
         """Steps of at most `room` rows, each with its rows' places among the B * n."""
@@ -131,6 +148,9 @@ class GivenKv:
                     now, own = own[: batch.room], own[batch.room :]
                     taken = now - columns.past + sequence * rows.shape[1]
                     batch.add(inputs[to_device(taken, rows.device)], slots[keys[: len(keys) - len(own)]])
+                    if self._runner.state_slots:
+                        snapshot = self._runner.snapshots.shape[1] - count + sequence
+                        batch.walks.append(Walk(snapshot, snapshot, range(len(batch) - len(now), len(batch))))
                     batch.own_slots += slots[now].tolist()
                     batch.rotations += columns.positions.flat[taken].tolist()
                     places += taken.tolist()

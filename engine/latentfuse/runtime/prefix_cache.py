@@ -12,6 +12,7 @@ from torch import Tensor
 
 from latentfuse.runtime.engine import Engine
 from latentfuse.runtime.execute.step import to_device
+from latentfuse.runtime.given_states import with_states
 from latentfuse.runtime.kv.context import Context
 from latentfuse.runtime.kv.prefix_tree import PrefixTree
 from latentfuse.runtime.schedule.prefill import Prefill
@@ -118,9 +119,21 @@ class PrefixCache:
         """[B, n, hidden] for [B, n] slots. It is not a view, so autograd lets it be edited in place."""
         return self._runner.states[point].index_select(0, slots.flatten()).unflatten(0, slots.shape).detach()
 
-    def keys_and_values(self, slots: Tensor) -> list[Tensor]:
-        """[B, kv_heads, n, head_dim] each: the first layer's keys, its values, the second's keys and so on."""
+    def keys_and_values(self, contexts: list[Context], slots: Tensor) -> list[Tensor]:
+        """[B, kv_heads, n, head_dim] each: the first layer's keys, its values, the second's keys and so on.
+
+        A layer with a recurrent state has that in their place, as it is at the ends of the computed `contexts`.
+        """
         heads, pool, width = self._runner.kv.shape[2:]
         rows = (slots[:, None] + torch.arange(0, heads * pool, pool, device=slots.device)[:, None]).flatten()
-        planes = self._runner.kv.view(-1, heads * pool, width)
-        return [plane.index_select(0, rows).view(len(slots), heads, -1, width) for plane in planes]
+        planes = self._runner.kv.flatten(0, 1).flatten(1, 2)
+        tensors = [plane.index_select(0, rows).view(len(slots), heads, -1, width) for plane in planes]
+        if not len(self._runner.snapshots):
+            return tensors
+        return with_states(self._runner.decoder, tensors, torch.stack([self._snapshot(it) for it in contexts], 1))
+
+    def _snapshot(self, context: Context) -> Tensor:
+        """A later context may have taken its place. It is then computed again, which takes no slots."""
+        slot = int(self.compute([context])[0, -1])
+        assert self._scheduler.allocator.snapshots
+        return self._runner.snapshots[:, self._scheduler.allocator.snapshots.by_slot[slot]].clone()

@@ -89,17 +89,20 @@ class Runner:
 
     def part(self, layers: range, with_states: bool = False) -> "Runner":
         """A runner of `Decoder.part`, on the same pool and buffers. Its points count from the first of those layers."""
-        assert not self.state_slots, "every layer must have a plane of the pool"
+        first, end = (
+            sum(not it.delta_net for it in self.decoder.spec.layers[:at]) for at in (layers.start, layers.stop)
+        )
         part = copy(self)
         part.decoder, part._graphs = self.decoder.part(layers), {}
-        part.kv, part.caches = self.kv[layers.start : layers.stop], self.caches[layers.start : layers.stop]
+        part.kv, part.caches = self.kv[first:end], self.caches[layers.start : layers.stop]
+        part.snapshots = self.snapshots[layers.start - first : layers.stop - end]
         part.states = {at - layers.start: it for at, it in self.states.items() if with_states and at in layers}
         part.rotates_apart = True
         return part
 
     @property
     def has_pool(self) -> bool:
-        return self.kv.numel() > 0
+        return self.kv.shape[3] > 0
 
     def release_pool(self) -> None:
         self._graphs.clear()  # they hold the pool's address

@@ -41,6 +41,10 @@ class Snapshots:
         for slot in self.by_slot.keys() & (slots if isinstance(slots, list) else slots.tolist()):
             self._free.append(self.by_slot.pop(slot))
 
+    def vacate(self, first: int) -> None:
+        """Drop those from the index `first` on, while no request runs. They are the last to be taken."""
+        self._free[:0] = [self.by_slot.pop(slot) for slot, index in list(self.by_slot.items()) if index >= first]
+
     def take(self) -> int | None:
         if self._free:
             return self._free.pop()

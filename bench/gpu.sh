@@ -15,7 +15,7 @@ python3 -m pytest -q -n auto --maxprocesses 14 -m "not weights" tests/{kernels,e
 if command -v compute-sanitizer >/dev/null; then
     # Without torch's caching allocator, so that a read past a tensor is a read past an allocation.
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 \
-        python3 -m pytest -q tests/kernels/test_{ops,expert_ops,hybrid_ops}.py -k triton || status=$?
+        python3 -m pytest -q tests/kernels/test_{ops,expert_ops,packed_ops,hybrid_ops}.py -k triton || status=$?
 fi
 python3 -m pytest -q -s -m gpu bench --benchmark-quiet --benchmark-json "$figures" || status=$?
 exit $status

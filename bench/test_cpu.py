@@ -94,8 +94,8 @@ def test_decode_step(figures, size, sequences):
 
     def measure():
         engine, ids = Engine(SMOL[size], device="cpu", speculate=False), random_ids(CONTEXT)
-        contexts, steps = [_copy(engine, engine.prefill(ids))], 16 if sequences == 1 else 2
-        contexts += [_copy(engine, contexts[0]) for _ in range(sequences - 1)]
+        contexts, steps = [copy_of(engine, engine.prefill(ids))], 16 if sequences == 1 else 2
+        contexts += [copy_of(engine, contexts[0]) for _ in range(sequences - 1)]
         peer = llama_cpp().fastest(lambda it: it.decode_step(ids), SMOL[size], sequences=sequences, context=256)
         step = peer.decode_step(ids)
         contenders = {
@@ -115,7 +115,7 @@ def test_decode_step(figures, size, sequences):
     figures(measure)
 
 
-def _copy(engine, context):
+def copy_of(engine, context):
     """The same context in slots of its own, without the time of a prefill."""
     allocator, kv = engine.scheduler.allocator, engine.scheduler.runner.kv
     copy = type(context)(allocator, context.inputs)

@@ -84,6 +84,20 @@ def test_decode(figures, model, sequences):
     figures(measure)
 
 
+def test_int8(figures, model):
+    """A step, and a prefill of 4,096 tokens in each mode, beside bf16's."""
+
+    def measure():
+        found, ids = {}, random_ids(4096)
+        for invariant in (False, True):
+            engines = {name: engine_for(model, quantize=name, batch_invariant=invariant) for name in (None, "int8")}
+            times = race({name: partial(engine.generate, [ids], 1) for name, engine in engines.items()})
+            found[f"prefill, bf16 / int8, batch_invariant={invariant}"] = times[None] / times["int8"]
+        return found | {"step ms": step_ms(engines["int8"], 1), "bf16 step ms": step_ms(engines[None], 1)}
+
+    figures(measure)
+
+
 @pytest.mark.parametrize("name", BACKBONES)
 def test_backbone(figures, name):
     def measure():

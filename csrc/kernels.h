@@ -36,6 +36,7 @@ void run(const Op& op, Worker& worker) {
         case Kind::back_route: return back_route(op.back_route, worker);
         case Kind::back: return back_project(op.back, Rows(op.back), worker);
         case Kind::pack: return pack_panels(op.pack, worker);
+        case Kind::pick: return pick(op.pick, worker);
         case Kind::top_k: return top_k(op.top_k, worker);
         case Kind::softmax: return softmax(op.softmax, worker);
         case Kind::sample: return sample(op.sample, worker);

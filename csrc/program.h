@@ -55,6 +55,13 @@ struct Embed {
     float* out;
 };
 
+struct Pick {
+    const float* x;
+    const int32_t* picks;
+    Int rows, width;
+    float* out;
+};
+
 struct Normalise {
     const float* x;
     Norm norm;
@@ -204,7 +211,7 @@ struct Spans {
 
 enum class Kind : Int {
     embed, norm, rotate, attention, gated, add_norm, logits, tap, add_branch, route, routed, mix, back_route, back,
-    pack, top_k, softmax, sample, noise, backward, delta, gates, bounds, spans, walks
+    pack, pick, top_k, softmax, sample, noise, backward, delta, gates, bounds, spans, walks
 };
 
 struct Op {
@@ -225,6 +232,7 @@ struct Op {
         BackRoute back_route;
         Product back;  // x @ weight[inputs, outputs]
         Pack pack;
+        Pick pick;
         TopK top_k;
         Softmax softmax;
         Sample sample;

@@ -18,6 +18,11 @@ void normalise(const Normalise& op, Worker& worker) {
         rms_norm(op.x + row * op.hidden, op.hidden, op.norm, op.out + row * op.hidden);
 }
 
+void pick(const Pick& op, Worker& worker) {
+    for (Int row; (row = worker.claim(op.rows)) >= 0;)
+        std::copy_n(op.x + op.picks[row] * op.width, op.width, op.out + row * op.width);
+}
+
 template <class W>
 void embed(const Embed& op, const W* table, Worker& worker) {
     for (Int row; (row = worker.claim(op.rows)) >= 0;) {

@@ -111,6 +111,7 @@ class _Capture(threading.local):
 
 class CpuOps(Ops):
     graph_rows = Ops.step_rows  # even at this size, Python between eager ops takes 3% of a step
+    spared_rows = 16
 
     def __init__(self, isa: str | None = None) -> None:
         """`isa` is one of `instruction_sets()`: by default LATENTFUSE_ISA, or else the best."""
@@ -176,6 +177,12 @@ class CpuOps(Ops):
             *program.typed("vectors", vectors if len(vectors) else None, [len(vectors), hidden]),
             *(rows, hidden, float(table.scale), float(scale), out.data_ptr()),
         )
+        return out
+
+    def pick(self, x: Tensor, rows: Tensor) -> Tensor:
+        program, width = self._program(), _matrix("x", x)[1]
+        out, picks = program.result(len(rows), width), program.indices("rows", rows, len(rows), (0, len(x)))
+        program.add("pick", program.activations("x", x, x.shape), picks, len(rows), width, out.data_ptr())
         return out
 
     def norm(self, residual: Tensor, norm: Norm) -> Tensor:

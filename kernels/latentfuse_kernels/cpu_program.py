@@ -36,6 +36,7 @@ _KINDS = (
     "back_route",
     "back",
     "pack",
+    "pick",
     "top_k",
     "softmax",
     "sample",

@@ -112,6 +112,7 @@ class Ops:
     step_rows = 512  # longer prefill is cut into steps of this many rows
     graph_rows = 0  # the most rows in a step worth capturing
     graph_partials = 0  # the most `Plan.partials` in a captured step
+    spared_rows = 513  # from this many rows that need no output, it pays to leave them out of the last MLP
     invariant_rows: int | None = None  # in a step of more rows than this, a row's rounding depends on the others
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -160,6 +161,9 @@ class Ops:
         if len(vectors):
             x = torch.where(tokens[:, None] < 0, vectors[(-1 - tokens).clamp(min=0).long()], x)
         return x.to(table.dtype).float() * scale
+
+    def pick(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x[rows]
 
     def norm(self, residual: Tensor, norm: Norm) -> Tensor:
         return rms_norm(residual, norm).to(norm.weight.dtype)

@@ -1,6 +1,7 @@
 """`quantize="int8"` keeps every promise of the engine, and stays close to transformers in fp32."""
 
 import json
+import re
 from copy import deepcopy
 
 import pytest
@@ -114,3 +115,11 @@ def test_a_run_records_the_format_and_does_not_mix_two(tiny_checkpoint, tmp_path
     capsys.readouterr()
     assert main(words) != 0
     assert "quantize was 'int8' and is now None" in " ".join(capsys.readouterr().err.split())
+
+
+def test_check_reports_the_divergence_and_fails_on_a_large_one(tiny_checkpoint, capsys, monkeypatch):
+    words = ["check", "--model", tiny_checkpoint, "--quantize", "int8"]
+    assert main(words) == 0
+    assert float(re.search(r"ok +int8: mean KL divergence from fp32: (\S+)", capsys.readouterr().out)[1]) > 1e-5
+    monkeypatch.setattr("latentfuse.evaluation.check.exact_model", lambda *_: tiny.model(seed=1))
+    assert main(words) == 1

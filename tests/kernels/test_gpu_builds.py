@@ -8,6 +8,7 @@ import subprocess
 import sys
 from itertools import product
 from pathlib import Path
+from unittest.mock import Mock
 
 import no_gpu
 import pytest
@@ -15,10 +16,14 @@ import tiny
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from latentfuse import Tap
+from latentfuse_kernels import Ops
+
 gpu = pytest.importorskip("latentfuse_kernels.gpu")
 # One shape for each head size, query group and kind of layer, and one count of rows for each tile.
 MODELS = ["Qwen3-8B:1,32,64,80,128,256,2048", "Qwen2.5-7B-Instruct:16", "gemma-3-12b-it:16", "Qwen3-30B-A3B:1"]
 MODELS += ["Qwen3.5-9B+vocab_size=151936:1"]
+INT8, INT8_MODELS = "int8|quantise|embed|add_norm|merge", ["Qwen3-8B:1,2048"]
 # What takes the most shared memory: heads of 256, alone and in a group of 32, and the tiles for 128 rows and more.
 LARGEST = ["gemma-3-12b-it:600", "gemma-3-12b-it+num_attention_heads=32+num_key_value_heads=1:1"]
 
@@ -37,6 +42,7 @@ def builds_for(*words):
 @pytest.mark.parametrize("capability", [80, 90])
 def test_kernels_fit_shared_memory_without_spills(capability):
     builds = builds_for("--cards", capability, "--dtypes", "bfloat16", "--models", *MODELS)
+    builds += builds_for("--cards", capability, "--dtypes", "int8-default", "--kernels", INT8, "--models", *INT8_MODELS)
     sources = "".join(path.read_text() for path in Path(gpu.__file__).parent.glob("*.py"))
     launched = set(re.findall(r"^ +(_\w+)\[", sources, re.MULTILINE))
     assert {build["kernel"] for build in builds} == launched
@@ -50,6 +56,8 @@ def test_kernels_fit_shared_memory_without_spills(capability):
         ([86, 120], "bfloat16", "attend", [*LARGEST, "Phi-3-mini-4k:1"]),
         ([89], "float16", "attend_run|matmul", LARGEST[:1]),
         ([89], "float32", "attend", LARGEST[1:]),
+        ([120], "int8-default", "int8", ["Qwen3-8B:2048"]),
+        ([100], "int8", "routed", ["Qwen3-30B-A3B:1"]),
         ([100], "bfloat16", "attend|matmul", LARGEST[:1]),
         ([86, 100], "bfloat16", "routed", ["Qwen3-30B-A3B:2048"]),
         ([120], "bfloat16", "rope|add_norm|embed", ["Olmo-3-7B:1", "Phi-4-mini:1", "granite-3.3-8b:1", "SmolLM3-3B:1"]),
@@ -128,3 +136,19 @@ def test_a_graphed_step_reads_only_static_buffers_and_never_syncs(monkeypatch, c
     engine.scheduler.read_late = True
     assert [out.token_ids for out in engine.generate(prompts, 4)] == [tiny.greedy(model, it, 4) for it in prompts]
     assert len(captured) == 2
+
+
+@pytest.mark.skipif(tiny.DEVICE == "cuda", reason="the other tests run real graphs")
+def test_an_int8_step_quantises_in_the_kernels_that_make_its_activations(monkeypatch):
+    def logits(taps):
+        return tiny.engine(model, quantize="int8", enforce_eager=True).score([], rows, logits=True, taps=taps).logits
+
+    model = tiny.model(num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1, vocab_size=64)
+    rows, edits = tiny.vectors(1, 2, 64), ([], [Tap.add(0, 10 * tiny.vectors(64, seed=1))])
+    native = list(map(logits, edits))
+    ops = gpu.GpuOps(torch.device("cpu"), target=gpu.Target(80, 1, 1 << 17))
+    monkeypatch.setattr("latentfuse.model.checkpoint.ops_for", lambda *_: ops)
+    monkeypatch.setattr(gpu, "quantise", apart := Mock(wraps=gpu.quantise))
+    monkeypatch.setattr("latentfuse_kernels.gpu.GpuOps.top_k", staticmethod(Ops().top_k))  # which is slow to interpret
+    for taps, expected in zip(edits, native, strict=True):  # a tap changes what its kernel had quantised
+        assert tiny.error(logits(taps), expected) < 0.02 and apart.call_count == len(taps)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from latentfuse.evaluation import load_questions
 from latentfuse.model.blocks import HEAD
 from latentfuse.model.checkpoint import load_transformers
 from latentfuse.model.pretrained import Pretrained
@@ -18,7 +19,10 @@ from latentfuse.runtime.execute.step import Mark
 QUESTION = Question("A shelf holds 14 jars with 6 plums in each. Then 19 plums are eaten. How many are left?")
 NEW_TOKENS = 24
 FP32_ERROR = 1e-4
+ANSWERS, ANSWER_TOKENS = 4, 96  # on which int8 is compared
+MOST_DIVERGENCE = 0.02  # about ten times what int8 gives on real models, and a tenth of what four bits give
 ROUNDINGS = 10  # the error allowed, in units of a 16-bit dtype's precision, where transformers overflows in it
+Text = tuple[list[int], list[int]]  # a prompt and its answer
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,13 @@ def compare(model: str, dtype: str = "auto", device: str = "auto", **options: An
     """
     files = Pretrained(model)
     engine = Engine(files, dtype, device, **{**options, "kv_tokens": 1024})
+    if engine.checkpoint.quantize:
+        texts = answered(engine, [Question(it.text) for it in load_questions(None)[:ANSWERS]], ANSWER_TOKENS)
+        logits, place, precision = answer_logits(engine, texts), engine.device, engine.dtype
+        del engine  # the weights are held once at a time
+        mean = float(divergence(exact_logits(exact_model(files, precision, place), texts, place), logits).mean())
+        measured = f"{mean:.4f} over {len(logits)} tokens of {len(texts)} answers, limit {MOST_DIVERGENCE}"
+        return [Finding("int8: mean KL divergence from fp32", measured, mean <= MOST_DIVERGENCE)]
     has_text = engine.chat.tokenizer is not None
     prompt = engine.chat.ask(QUESTION) if has_text else list(range(3, 67))
     engine.generate([prompt], 2)
@@ -54,13 +65,44 @@ def compare(model: str, dtype: str = "auto", device: str = "auto", **options: An
     theirs = _results(reference, inputs, len(prompt), candidate)
     their_time = f"{_seconds(reference, inputs[: len(prompt)]):.2f} s" if theirs[-1].isfinite().all() else "overflows"
     del reference
-    reference = _widen_layer_by_layer(_reference(files, "auto", precision), place)  # with the weights as stored
+    reference = exact_model(files, precision, place)
     exact = _results(reference, inputs.float(), len(prompt), candidate.float())
 
     names = "prefill: hidden states", "decoding: hidden states", "scoring: logits"
     findings = list(_errors(names, ours, theirs, exact, precision))
     findings.append(_greedy(output.token_ids, theirs[-1], exact[-1], precision))
     return [*findings, Finding(f"prefill and {NEW_TOKENS} tokens", f"{seconds:.2f} s, transformers {their_time}", True)]
+
+
+def answered(engine: Engine, questions: list[Question], tokens: int) -> list[Text]:
+    """The engine's own greedy answers. With no tokenizer, the prompts are runs of ids."""
+    ask = engine.chat.ask if engine.chat.tokenizer is not None else lambda it: list(range(3, 3 + len(it.text) // 4))
+    prompts = list(map(ask, questions))
+    return list(zip(prompts, (it.token_ids for it in engine.generate(prompts, tokens)), strict=True))
+
+
+def answer_logits(engine: Engine, texts: list[Text]) -> Tensor:
+    """The logits before each token of each answer."""
+    rows = ((prompt[:-1], engine.embed(prompt[-1:] + answer[:-1])[None]) for prompt, answer in texts)
+    return torch.cat([engine.score(*it, logits=True).logits[0].cpu() for it in rows])
+
+
+def exact_model(files: Pretrained, merged_dtype: torch.dtype, device: torch.device) -> Any:
+    """transformers' model, computing in fp32 with the weights as they are stored."""
+    return _widen_layer_by_layer(_reference(files, "auto", merged_dtype), device)
+
+
+def exact_logits(model: Any, texts: list[Text], device: torch.device) -> Tensor:
+    """As `answer_logits`, from an `exact_model`."""
+    embedded = (model.get_input_embeddings()(torch.tensor([prompt + answer[:-1]])) for prompt, answer in texts)
+    calls = zip((it.to(device, torch.float32) for it in embedded), (len(answer) for _, answer in texts), strict=True)
+    return torch.cat([model(inputs_embeds=x, logits_to_keep=n, use_cache=False).logits[0].cpu() for x, n in calls])
+
+
+def divergence(exact: Tensor, logits: Tensor) -> Tensor:
+    """Each row's KL divergence of the distribution of `logits` from the exact one, in nats."""
+    exact, logits = exact.log_softmax(-1), logits.float().log_softmax(-1)
+    return (exact.exp() * (exact - logits)).sum(-1)
 
 
 def _reference(files: Pretrained, dtype: torch.dtype | str, merged_dtype: torch.dtype) -> Any:
@@ -126,10 +168,10 @@ def _errors(names: tuple[str, ...], ours: Any, theirs: Any, exact: Any, dtype: t
             yield Finding(name, f"error {error:.1e}, limit {limit:.1e}, as transformers overflows", error <= limit)
 
 
-def _greedy(tokens: list[int], their_logits: Tensor, exact_logits: Tensor, dtype: torch.dtype) -> Finding:
+def _greedy(tokens: list[int], their_logits: Tensor, exact: Tensor, dtype: torch.dtype) -> Finding:
     """A token may differ from fp32's only where the two lie closer than transformers' rounding, or the fixed limit."""
-    shortfall = exact_logits.max(-1).values - exact_logits[range(len(tokens)), tokens]
-    rounding = (their_logits.float() - exact_logits).abs().max(-1).values.clamp(min=FP32_ERROR)
-    rounding = rounding.where(rounding.isfinite(), _fixed_limit(dtype) * exact_logits.square().mean(-1).sqrt())
+    shortfall = exact.max(-1).values - exact[range(len(tokens)), tokens]
+    rounding = (their_logits.float() - exact).abs().max(-1).values.clamp(min=FP32_ERROR)
+    rounding = rounding.where(rounding.isfinite(), _fixed_limit(dtype) * exact.square().mean(-1).sqrt())
     measured = f"{int((shortfall == 0).sum())} of {len(tokens)} equal to fp32's"
     return Finding("decoding: greedy tokens", measured, bool((shortfall <= 2 * rounding).all()))

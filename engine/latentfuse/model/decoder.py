@@ -33,13 +33,19 @@ class Decoder:
         spec = replace(spec, layers=spec.layers[own], input_scale=1.0)
         return Decoder(spec, replace(weights, layers=weights.layers[own], head=head))
 
-    def forward(self, residual: Tensor, ops: Ops, attend: Attend, tap: AtPoint = lambda *_: None) -> Tensor:
-        """Input vectors [T, H] fp32 to final hidden states, after the last norm."""
+    def forward(
+        self, residual: Tensor, ops: Ops, attend: Attend, tap: AtPoint = lambda *_: None, wanted: Tensor | None = None
+    ) -> Tensor:
+        """Input vectors [T, H] fp32 to final hidden states, after the last norm: of all rows, or of those `wanted`."""
         layers = self.weights.layers
         next_norms = [*(layer.attention_norm for layer in layers[1:]), self.weights.final_norm]
         x = ops.norm(residual, layers[0].attention_norm)
         for index, (layer, next_norm) in enumerate(zip(layers, next_norms, strict=True)):
             x = attend(index, layer.attention, x)
+            if wanted is not None and layer is layers[-1]:  # the other rows have left their KV, and are done
+                x, residual = ops.pick(x, wanted), ops.pick(residual, wanted)
+                if not len(wanted):
+                    return residual
             x, residual = ops.add_norm(x, layer.output, layer.attention_output_norm, residual, layer.mlp_norm)
             x, residual = layer.mlp.add_to(ops, x, layer.mlp_output_norm, residual, next_norm)
             tap(index, x, residual, next_norm)

@@ -40,6 +40,7 @@ class Shape:
     rows: int
     outputs: int
     points: Points
+    only_outputs: bool  # whether the rows with no logits are left out of the last layer's MLP
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class Runner:
             plan=Plan(partials=ops.graph_partials),
             walks=ints(WALK_WORDS_A_ROW * rows if self.state_slots else 0),
         )
+        self._counting = torch.arange(ops.step_rows, dtype=torch.int32, device=self.device)
         self._graphs: dict[Hashable, Callable[[], Any]] = {}  # in order of last use
 
     def keep_states(self, points: Iterable[int]) -> None:
@@ -152,6 +154,9 @@ class Runner:
         step = self.graph(shape, partial(self._capture, forward)) if staged is self.static else forward
         began = Mark(self.device)
         streams, logits = step()
+        if shape.only_outputs:  # the final hidden states go back to their own rows
+            hidden, rows = streams[final := max(streams)], staged.words[5 * shape.rows :][: shape.outputs].long()
+            streams = streams | {final: hidden.new_empty(shape.rows, hidden.shape[1]).index_copy_(0, rows, hidden)}
         slots = staged.words[2 * shape.rows :][: len(batch)].long() if self.states else None
         for point, states in self.states.items():
             states[slots] = streams[point][: len(batch)].to(states.dtype)
@@ -174,7 +179,8 @@ class Runner:
         assert not self.state_slots or len({row for walk in batch.walks for row in walk.rows}) == len(batch)
         captured = captured and len(batch.taps) <= len(static.tap_vectors) and len(walks) <= len(static.walks)
         sizes = self.ops.bucket(len(batch), len(batch.outputs)) if captured else (len(batch), len(batch.outputs))
-        shape = Shape(*sizes, points)
+        spares = len(batch) - len(batch.outputs) >= self.ops.spared_rows
+        shape = Shape(*sizes, points, spares and not batch.taps.reach(len(self.decoder.spec.layers) - 1))
         table, fields = batch.pack(shape.rows)
         reach = np.append(np.array(batch.reach, np.int32), fields[1, len(batch.reach) :])
         plan = self.ops.plan(reach, fields[3], fields[4], self._planned(batch.lag), captured)
@@ -256,6 +262,7 @@ class Runner:
                     streams[point] = copy
 
         inputs = ops.embed(staged.words[: shape.rows], weights.embedding, staged.vectors, self.decoder.spec.input_scale)
-        hidden = self.decoder.forward(inputs, ops, attend, tap)
-        logits = ops.logits(hidden, staged.words[5 * shape.rows :][: shape.outputs], weights.head)
+        outputs = staged.words[5 * shape.rows :][: shape.outputs]
+        hidden = self.decoder.forward(inputs, ops, attend, tap, outputs if shape.only_outputs else None)
+        logits = ops.logits(hidden, self._counting[: shape.outputs] if shape.only_outputs else outputs, weights.head)
         return {len(weights.layers): hidden} | streams, logits

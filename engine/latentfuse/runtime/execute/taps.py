@@ -43,6 +43,10 @@ class StepTaps:
         read = self._read - {final}
         return tuple((point, point in read) for point in sorted(read | self._codes.keys()))
 
+    def reach(self, point: int) -> bool:
+        """Whether this point or a later one is read or edited."""
+        return any(tapped >= point for tapped in (*self._read, *self._codes))
+
     def pack(self, points: Points, rows: int) -> Ints:
         """[points, rows] codes."""
         packed = np.zeros((len(points), rows), np.int32)

@@ -135,7 +135,7 @@ def test_a_bad_prompt_is_named_and_its_neighbours_are_unharmed(engine, reference
         (lambda engine: engine.score([5], torch.zeros(3, 64)), "[G, n, 64]"),
         (lambda engine: engine.score([5], torch.zeros(0, 2, 64)), "empty"),
         (lambda engine: engine.score([5], torch.zeros(1, 2, 64), top_k=273), "top_k"),
-        (lambda engine: engine.generate([[5]], 0), "max_new_tokens"),
+        (lambda engine: engine.generate([[5]], -1), "max_new_tokens"),
         (lambda engine: engine.generate([[5]], temperature=-1), "temperature"),
         (lambda engine: engine.generate([[5]], top_p=0), "top_p"),
         (lambda engine: engine.embed([272]), "272"),

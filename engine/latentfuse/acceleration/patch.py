@@ -24,6 +24,7 @@ from latentfuse.acceleration.graph import Differentiation
 from latentfuse.acceleration.overrides import Overrides
 from latentfuse.acceleration.session import Session, Usage
 from latentfuse.acceleration.support import REFUSALS, Unsupported
+from latentfuse.model.checkpoint import require_format
 from latentfuse.model.inspection import STAND_INS, Inspection, surroundings
 from latentfuse.model.sharing import placement
 
@@ -32,11 +33,13 @@ OTHER_LOOPS = ("assistant_model", "custom_generate")
 logger = logging.getLogger("latentfuse")
 
 
-def accelerate(model: AnyModel, memory_gib: float | None = None) -> AnyModel:
+def accelerate(model: AnyModel, memory_gib: float | None = None, *, quantize: str | None = None) -> AnyModel:
     """Speed up a transformers model in place, and return it. `model.acceleration` counts its calls and can undo it.
 
     `memory_gib` bounds what is kept between calls; by default, a quarter of the memory that is free.
+    With `quantize="int8"`, whole prompts and `generate` run on an int8 copy of the layers.
     """
+    require_format(quantize)
     given: Any = model
     if not isinstance(given, PreTrainedModel):
         raise TypeError(
@@ -46,7 +49,7 @@ def accelerate(model: AnyModel, memory_gib: float | None = None) -> AnyModel:
         raise ValueError(f"memory_gib must be a positive number, not {memory_gib!r}")
     if "acceleration" in vars(given):
         given.acceleration.undo()
-    Acceleration(given, memory_gib)
+    Acceleration(given, memory_gib, quantize)
     return model
 
 
@@ -57,10 +60,10 @@ class _Thread(threading.local):
 class Acceleration(Usage):
     """`calls` were accelerated. `fallbacks` counts the others by reason."""
 
-    def __init__(self, model: Any, memory_gib: float | None) -> None:
+    def __init__(self, model: Any, memory_gib: float | None, quantize: str | None) -> None:
         self.calls = 0
         self.fallbacks: Counter[str] = Counter()
-        self._model, self._memory_gib = model, memory_gib
+        self._model, self._memory_gib, self._quantize = model, memory_gib, quantize
         self._lock, self._thread = threading.RLock(), _Thread()
         self._session: Session | None = None
         self._fingerprint: list[Any] = []
@@ -149,7 +152,9 @@ class Acceleration(Usage):
             try:
                 with _falling_back():
                     support.require_stock_model(model, inspection)
-                    self._session = session = Session(model, self._memory_gib, positions, every_layer, self)
+                    self._session = session = Session(
+                        model, self._memory_gib, positions, every_layer, self, self._quantize
+                    )
             except Unsupported as refusal:
                 self._refusal = positions, str(refusal)
                 raise

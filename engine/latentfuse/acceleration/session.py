@@ -13,6 +13,7 @@ from torch import Tensor
 from latentfuse import compat
 from latentfuse.acceleration.arguments import Call
 from latentfuse.acceleration.logit_cache import LogitCache
+from latentfuse.acceleration.quantised import QuantisedLayers
 from latentfuse.acceleration.replay import Original
 from latentfuse.acceleration.support import Unsupported, fingerprint
 from latentfuse.model.checkpoint import Checkpoint
@@ -43,7 +44,15 @@ class Usage:
 class Session:
     @torch.inference_mode(False)
     @torch.no_grad()
-    def __init__(self, model: Any, memory_gib: float | None, positions: int, every_layer: bool, usage: Usage) -> None:
+    def __init__(
+        self,
+        model: Any,
+        memory_gib: float | None,
+        positions: int,
+        every_layer: bool,
+        usage: Usage,
+        quantize: str | None,
+    ) -> None:
         self.decoder = decoder = model.get_decoder()
         self.every_layer, self._usage = every_layer, usage
         self.dtype, self.device = dtype, device = decoder.dtype, decoder.device
@@ -65,13 +74,18 @@ class Session:
         self.size = min(max(FIRST_POSITIONS, 1 << (positions - 1).bit_length()), self.limit)
 
         spec = _with_own_rotations(spec, decoder, self.size)
-        weights = take_weights(model, spec, ops, dtype, device, share=True)
+        take = partial(take_weights, model, spec, ops, dtype, device, True, {})
+        weights = take()
         scale = getattr(decoder.embed_tokens, "embed_scale", None)  # which casts may have rounded
         scale = weights.embedding.scale if scale is None else float(scale.to(dtype))
         # The engine's input vectors are those of the first layer, so only its tokens are still to be scaled.
         weights = replace(weights, embedding=replace(weights.embedding, scale=scale * spec.input_scale))
         self._longest, self._input_scale, spec = spec.context_length, spec.input_scale, replace(spec, input_scale=1.0)
-        checkpoint = Checkpoint(model.name_or_path, Decoder(spec, weights), ops, Chat(None), frozenset())
+        self._is_stale = False
+        self._quantised = QuantisedLayers(weights, take, ops, quantize) if quantize else None
+        # Calls that take no checksum of the weights must read the weights themselves.
+        live, fast = Decoder(spec, weights), Decoder(spec, self._quantised.weights if self._quantised else weights)
+        checkpoint = Checkpoint(model.name_or_path, fast, ops, Chat(None), frozenset())
         self.engine = Engine(checkpoint, kv_tokens=self.size)
         self.weights, self.head = weights, LogitCache(ops, weights.head.data, head_bytes)
         self.original = Original(decoder, (self.limit - self.size) * position_bytes)
@@ -79,8 +93,8 @@ class Session:
         self.prefixes = PrefixCache(self.engine, self._points)
         # Each of these three takes a span of layers.
         self._prefixes_of = lru_cache(2 * len(self.layers))(self.prefixes.part)
-        self._given_kv = lru_cache(2 * len(self.layers))(partial(GivenKv, self.engine.scheduler))
-        self.differentiated = lru_cache(DIFFERENTIATED_SPANS)(partial(GivenKv, self.engine.scheduler))
+        self._given_kv = lru_cache(2 * len(self.layers))(partial(GivenKv, self.engine.scheduler, live))
+        self.differentiated = lru_cache(DIFFERENTIATED_SPANS)(partial(GivenKv, self.engine.scheduler, live))
 
     def positions_for_states(self, sequences: int) -> int:
         """The size of a pool in which each sequence keeps its last recurrent state while its next is computed."""
@@ -149,7 +163,12 @@ class Session:
         """Forget everything if the weights of those layers have changed in place."""
         with self._guarded():
             if self.original.edited(layers):
+                self._is_stale = True
                 self.prefixes.forget()
+            if self._quantised and self._is_stale:  # until it has been renewed whole, which Ctrl-C may prevent
+                with torch.inference_mode(False):
+                    self._quantised.renew()
+            self._is_stale = False
 
     def require_length(self, length: int) -> None:
         if length > self._longest:

@@ -84,7 +84,8 @@ def answered(engine: Engine, questions: list[Question], tokens: int) -> list[Tex
 def answer_logits(engine: Engine, texts: list[Text]) -> Tensor:
     """The logits before each token of each answer."""
     rows = ((prompt[:-1], engine.embed(prompt[-1:] + answer[:-1])[None]) for prompt, answer in texts)
-    return torch.cat([engine.score(*it, logits=True).logits[0].cpu() for it in rows])
+    scores: Any = (engine.score(*it, logits=True) for it in rows)
+    return torch.cat([it.logits[0].cpu() for it in scores])
 
 
 def exact_model(files: Pretrained, merged_dtype: torch.dtype, device: torch.device) -> Any:

@@ -72,7 +72,12 @@ class Weights:
         return [Cost.total(costs[first:]) for first in range(len(costs) + 1)]
 
 
-def build_weights(spec: Spec, take: Take, tied: bool, store: Store = lambda data, _: Matrix(data)) -> Weights:
+def row_major(data: Tensor, parts: int) -> Matrix:
+    """The `Store` for memory that transformers may read too."""
+    return Matrix(data)
+
+
+def build_weights(spec: Spec, take: Take, tied: bool, store: Store = row_major) -> Weights:
     """`tied` says that the head is the embedding."""
     family, hidden = spec.family, spec.hidden
     # These two come first, while there is room to hold such a large matrix in two forms.

@@ -5,13 +5,14 @@ import platform
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
 from latentfuse import compat
+from latentfuse.model.blocks import row_major
 from latentfuse.model.decoder import Decoder
 from latentfuse.model.guard import Guard
 from latentfuse.model.live_lora import LiveAdapters, View, has_adapters
@@ -144,7 +145,8 @@ def _from_live_model(
         guard = Guard(view.model)
         # A caller's model is never cast or moved: another dtype, device or format gets a copy.
         share = not quantize and all((it.dtype, it.device) == (dtype, place) for it in text_parameters(view.model))
-        decoder = Decoder(spec, take_weights(view.model, spec, ops, dtype, place, share, view.updates, quantize))
+        store = partial(ops.store, quantize=quantize) if quantize else row_major
+        decoder = Decoder(spec, take_weights(view.model, spec, ops, dtype, place, share, view.updates, store))
         if adapters:
             adapters.watch(view, guard)
         elif share:

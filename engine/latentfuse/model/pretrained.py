@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -87,7 +87,7 @@ class Pretrained:
                 advance(whole.nbytes)
                 return whole
 
-            return build(spec, take, tied, lambda matrix, parts: ops.store(matrix, parts, quantize))
+            return build(spec, take, tied, partial(ops.store, quantize=quantize))
 
     def read(self, shapes: Shapes, whole: Tensor) -> Tensor:
         """Fills `whole` with the named tensors, joined along their first axis."""

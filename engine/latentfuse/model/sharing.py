@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from latentfuse.model.blocks import EMBEDDING, HEAD, Weights, build_weights
+from latentfuse.model.blocks import EMBEDDING, HEAD, Store, Weights, build_weights, row_major
 from latentfuse.model.lora import Merged, Update
 from latentfuse.model.names import stored_parts
 from latentfuse.model.spec import Spec
@@ -23,7 +23,7 @@ def take_weights(
     device: torch.device,
     share: bool,
     updates: Mapping[str, Sequence[Update]] = {},
-    quantize: str | None = None,
+    store: Store = row_major,
 ) -> Weights:
     """Lay the model's weights out for the kernels, a matrix at a time.
 
@@ -62,9 +62,7 @@ def take_weights(
         return whole
 
     tied = named[HEAD] is named[EMBEDDING] and updates.keys().isdisjoint((HEAD, EMBEDDING))
-    if not quantize:  # transformers may read the same memory, so it stays row-major
-        return build_weights(spec, join, tied)
-    return build_weights(spec, join, tied, lambda matrix, parts: ops.store(matrix, parts, quantize))
+    return build_weights(spec, join, tied, store)
 
 
 def text_parameters(model: Any) -> list[nn.Parameter]:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from latentfuse.model.decoder import INPUTS
+from latentfuse.model.decoder import INPUTS, Decoder
 from latentfuse.runtime.execute.batch import Batch
 from latentfuse.runtime.execute.gradient import GradientRunner
 from latentfuse.runtime.execute.modes import NO_GRAD
@@ -66,8 +66,9 @@ class GivenKv:
     Recurrent states stand among them as given_states.py says, and are copied into the last snapshots.
     """
 
-    def __init__(self, scheduler: Scheduler, layers: range) -> None:
-        self._turns, self._runner = Turns(scheduler), scheduler.runner.part(layers)
+    def __init__(self, scheduler: Scheduler, decoder: Decoder, layers: range) -> None:
+        """`decoder` is the scheduler's own, or that model with its weights in another format."""
+        self._turns, self._runner = Turns(scheduler), scheduler.runner.part(layers, decoder=decoder)
         self._window = self._runner.decoder.spec.layers[0].window
 
     def forward(

@@ -89,13 +89,13 @@ class Runner:
         shape, dtype = (self._kv_tokens + 1, self.decoder.spec.hidden), self.decoder.weights.dtype
         self.states = {point: torch.empty(shape, dtype=dtype, device=self.device) for point in points}
 
-    def part(self, layers: range, with_states: bool = False) -> "Runner":
+    def part(self, layers: range, with_states: bool = False, decoder: Decoder | None = None) -> "Runner":
         """A runner of `Decoder.part`, on the same pool and buffers. Its points count from the first of those layers."""
         first, end = (
             sum(not it.delta_net for it in self.decoder.spec.layers[:at]) for at in (layers.start, layers.stop)
         )
         part = copy(self)
-        part.decoder, part._graphs = self.decoder.part(layers), {}
+        part.decoder, part._graphs = (decoder or self.decoder).part(layers), {}
         part.kv, part.caches = self.kv[first:end], self.caches[layers.start : layers.stop]
         part.snapshots = self.snapshots[layers.start - first : layers.stop - end]
         part.states = {at - layers.start: it for at, it in self.states.items() if with_states and at in layers}

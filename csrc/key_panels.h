@@ -21,6 +21,7 @@ struct KeyPanels {
             for (Int at = 0; at < keys.width; at += STEP) {
                 Floats block[LANES];
                 UNROLL for (int i = 0; i < LANES; ++i) block[i] = load(keys.k + wanted[i] * keys.width + at);
+                fetcher.advance();
                 transpose(block);
                 char* out = lines + (first / HEIGHT * keys.width + at) / 2 * LINE;
                 UNROLL for (int i = 0; i < LANES; ++i) store(out + i * LINE, block[i]);
@@ -42,7 +43,6 @@ struct KeyPanels {
             for (int m = 0; m < M; ++m) pack_row<W>(q[m] + at, length, 1, x[m]);
             for (Int first = 0; first <= last; first += STRIPS) {
                 auto panel = [&](Int i) { return lines + (std::min(first + i, last) * width + at) / 2 * LINE; };
-                fetcher.advance();
                 add_tile<Halves, M>(x[0], none, {panel(0), panel(1), panel(2), panel(3)}, length / 2,
                                     totals[first / STRIPS][0], [] {});
             }

@@ -104,25 +104,25 @@ struct Attender {
         }
         panels.hold(keys, fetcher);
         const Groups all(rows * group, TILE_ROWS);
-        for (Int tile = 0, lead = 0, row = 0, g = 0, heads; tile < all.groups; ++tile, lead += heads) {
-            alignas(LINE) float scores[TILE_ROWS][KEYS + LANES];
-            Int counts[TILE_ROWS];
-            with_count<TILE_ROWS>(heads = all.first(tile + 1) - lead, [&](auto heads) {
+        for (Int tile = 0, lead = 0, row = 0, g = 0; tile < all.groups; ++tile)
+            with_count<TILE_ROWS>(all.first(tile + 1) - lead, [&](auto heads) {
+                alignas(LINE) float scores[heads][KEYS + LANES];
                 const float* q[heads];
+                Int counts[heads];
                 for (int i = 0; i < heads; ++i) {
-                    q[i] = query(first + row, head, g), counts[i] = seen[row];
+                    q[i] = query(first + row, head, g), keys.count = counts[i] = seen[row];
                     if (++g == group) g = 0, ++row;
                 }
-                panels.template score<heads>(q, width, counts[heads - 1], op.scale, scores, fetcher);
+                panels.template score<heads>(q, width, keys.count, op.scale, scores, fetcher);
+                for (int i = 0; i < heads; ++i) std::fill(scores[i] + counts[i], scores[i] + keys.count, -INFINITY);
+                weigh<W, heads>(scores, keys, partials + lead * size, fetcher);
+                lead += heads;
             });
-            for (Int i = 0, same; i < heads; i += same) {
-                same = std::count(counts + i, counts + heads, keys.count = counts[i]);
-                with_count<TILE_ROWS>(same, [&](auto some) {
-                    weigh<W, some>(scores + i, keys, partials + (lead + i) * size, fetcher);
-                });
-            }
-        }
-        return rows;
+        // A row gives later rows' values no weight, but zero times NaN is NaN. So such rows go again, one at a time.
+        Mask broken{};
+        for (Int i = 0; seen[0] < keys.count && i < rows * group; ++i)
+            for (Int at = 0; at < width; at += LANES) broken |= load(partials + i * size + at) * 0.f != 0.f;
+        return any(broken) ? attend_paneled(first, 1, head, block, partials, fetcher) : rows;
     }
 
     // Computes the block for the task's m-th row, or for all from there that read the same keys. Returns their count.

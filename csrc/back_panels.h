@@ -29,7 +29,8 @@ INLINE void turn_panel(const char* lines, char* out, uintptr_t ahead) {
             UNROLL for (int i = 0; i < LANES; i += 2) {
                 if (!row) __builtin_prefetch((const void*)(ahead + (word + i) / 2 * LINE), 0, 2);
                 UNROLL for (int part = 0; part < F::EACH; ++part) {
-                    const Words low = high_bf16<F>((Words)block[i], part), high = high_bf16<F>((Words)block[i + 1], part);
+                    const Words low = high_bf16<F>((Words)block[i], part);
+                    const Words high = high_bf16<F>((Words)block[i + 1], part);
                     const int line = (word / HEIGHT * F::EACH + part) * BACK_WORDS + (row + i) / 2;
                     store(out + line * LINE + word % HEIGHT * 4, low >> 16 | high);
                 }
@@ -78,7 +79,8 @@ void back_panels(const Product& p, const Rows& all, Worker& worker) {
                 // Transposing fetches one half of a later piece, and multiplying the other.
                 const uintptr_t later = piece(level + (slab + 2) / count, (slab + 2) % count);
                 for (Int i = 0; i < panels; ++i)
-                    turn_panel<F>((const char*)piece(level, slab) + i * gap, turned[0] + i * HEIGHT / 2 * LINE, later + i * gap);
+                    turn_panel<F>((const char*)piece(level, slab) + i * gap, turned[0] + i * HEIGHT / 2 * LINE,
+                                  later + i * gap);
                 add_tiles<Halves>(inputs, x.quanta, tiles, w, panels * HEIGHT / 2, totals + slab * block.size * SPAN,
                                   {later + SLAB_BYTES / 2, gap, SLAB_BYTES / 2});
             }

@@ -22,7 +22,7 @@ INLINE void hadamard(Floats (&block)[TURN / LANES]) {
 // Rotates `size` numbers, with zeros up to a whole turn, into `out`, which may be `x`. Returns the largest magnitude.
 INLINE float rotate_blocks(const float* x, Int size, float* out) {
     Mask tops = (Mask)splat(0x1p-100f);  // compared as integers, so that NaN is the largest
-    for (Int at = 0; at < size; at += TURN) {
+    _Pragma("GCC unroll 4") for (Int at = 0; at < size; at += TURN) {
         Floats block[TURN / LANES];
         UNROLL for (int i = 0; i < TURN; i += LANES) block[i / LANES] = load_some(x + at + i, size - at - i, 0);
         hadamard(block);
@@ -32,9 +32,7 @@ INLINE float rotate_blocks(const float* x, Int size, float* out) {
             store(out + at + i, block[i / LANES]);
         }
     }
-    int32_t top = 0;
-    UNROLL for (int lane = 0; lane < LANES; ++lane) top = std::max<int32_t>(top, tops[lane]);
-    return bits<float>(top);
+    return bits<float>(folded(tops, [&](Mask a, Mask b) { return a > b ? a : b; }));
 }
 
 // What a product needs beside the integers: the value of a 1, and their sum.
@@ -53,7 +51,5 @@ INLINE Quantum quantise(const float* x, Int size, float* spare, int8_t* out) {
         sums += __builtin_convertvector(bytes, Mask);
         store(out + at, bytes);
     }
-    int32_t sum = 0;
-    UNROLL for (int lane = 0; lane < LANES; ++lane) sum += sums[lane];
-    return {unit, sum};
+    return {unit, folded(sums, [&](Mask a, Mask b) { return a + b; })};
 }

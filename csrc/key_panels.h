@@ -48,6 +48,7 @@ struct KeyPanels {
             }
         }
         for (int m = 0; m < M; ++m)
-            UNROLL for (int i = 0; i < KEYS; i += LANES) store(scores[m] + i, load(totals[i / SPAN][m] + i % SPAN) * scale);
+            UNROLL for (int i = 0; i < KEYS; i += LANES)
+                store(scores[m] + i, load(totals[i / SPAN][m] + i % SPAN) * scale);
     }
 };

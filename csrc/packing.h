@@ -13,7 +13,8 @@ void pack_panels(const Pack& op, const W* source, Worker& worker) {
             if constexpr (F::EACH == 4) {
                 for (Int at = 0; at < size; ++at) spare[at] = to_float(row[at]);
                 std::fill(spare + size, spare + padded, 0.f);
-                op.packing.units[panel * HEIGHT + i] = quantise(spare, padded, spare, (int8_t*)(rows + i * words)).unit / TURN;
+                const Quantum quantum = quantise(spare, padded, spare, (int8_t*)(rows + i * words));
+                op.packing.units[panel * HEIGHT + i] = quantum.unit / TURN;
             } else {
                 std::memcpy(rows + i * words, row, words * 4);
             }

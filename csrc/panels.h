@@ -38,7 +38,9 @@ struct Bytes {
 
     static INLINE Quantum pack(const float* x, Int size, Input* out) {
         alignas(LINE) float spare[RUN * EACH];
-        const Quantum quantum = quantise(x, size, spare, out);
+        // With a constant size, a whole run stays in registers.
+        constexpr Int WHOLE = RUN * EACH;
+        const Quantum quantum = size == WHOLE ? quantise(x, WHOLE, spare, out) : quantise(x, size, spare, out);
         return {quantum.unit, -128 * quantum.sum};
     }
     static INLINE Words weights(const char* line, int) { return load<Words>(line); }
@@ -50,7 +52,7 @@ struct Bytes {
     }
 };
 
-// totals[M, SPAN] += the products of M packed rows with `words` lines from each of `w`. `each` is called for every word.
+// totals[M, SPAN] += the products of M packed rows with `words` lines from each of `w`. It calls `each` at each word.
 template <class F, int M, class Each>
 INLINE void add_tile(const typename F::Input* x, const Quantum* quanta, const char* const (&w)[STRIPS], Int words,
                      float* totals, Each each) {
@@ -90,7 +92,8 @@ __attribute__((noinline)) void add_fetching(const typename F::Input* x, const Qu
     add_tile<F, M>(x, quanta, w, words, totals, [&]() __attribute__((always_inline)) {
         UNROLL for (int i = 0; i < STRIPS; ++i) __builtin_prefetch((const void*)(next + i * gap), 0, 2);
         next += hop;
-        if constexpr (M > 3) __builtin_prefetch((const void*)std::exchange(inputs, inputs + ceil_div(M * WORD, PASSES)));
+        if constexpr (M > 3) __builtin_prefetch((const void*)inputs);
+        inputs += ceil_div(M * WORD, PASSES);
     });
 }
 
@@ -166,7 +169,7 @@ void multiply_panels(const Product& p, const Rows& rows, Int matrices, Worker& w
         UNROLL for (int i = 0; i < STRIPS; ++i) w[i] = weight.lines(block.expert, panel[i]);
         std::fill_n(totals, block.size * SPAN, 0.f);
         // A strip's next panel follows this one in memory. One tile alone uses the lines as they come.
-        const Int ahead = tiles.groups > 1 ? RUN * LINE + 1024 : 256 * (block.size + 3);
+        const Int ahead = tiles.groups > 1 ? RUN * LINE + 1024 : 2048;
         for (Int run = 0, at = block.first; run < runs; ++run, at += p.rows) {
             const Int words = std::min<Int>(weight.words - run * RUN, RUN);
             const Fetcher fetcher{uintptr_t(w[0]) + ahead, length * weight.words * LINE, words * LINE};
@@ -178,10 +181,13 @@ void multiply_panels(const Product& p, const Rows& rows, Int matrices, Worker& w
         Int column[STRIPS], count[STRIPS];
         for (Int i = 0; i < STRIPS; ++i) {
             if (F::EACH == 4) std::memcpy((float*)units + i * HEIGHT, weight.units(block.expert, panel[i]), LINE);
-            column[i] = weight.first_row(panel[i]), count[i] = i * length + task % length < own ? weight.height(panel[i]) : 0;
+            column[i] = weight.first_row(panel[i]);
+            count[i] = i * length + task % length < own ? weight.height(panel[i]) : 0;
         }
         for (Int row = 0; row < block.size; ++row) {
             float *values = totals + row * SPAN, *out = p.out + rows.target(block.first + row) * p.outputs;
+            for (Int i = 0; i < strips; ++i)  // eight rows on, since rows lie far apart and are seldom in cache
+                __builtin_prefetch((const void*)(uintptr_t(out + column[i]) + 8 * sizeof(float) * p.outputs), 1);
             if constexpr (F::EACH == 4)
                 UNROLL for (int i = 0; i < SPAN; i += LANES) store(values + i, load(values + i) * units[i / LANES]);
             combine(values, strips * HEIGHT);

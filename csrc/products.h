@@ -4,7 +4,7 @@ template <class Combine>
 INLINE void multiply(const Product& p, const Rows& rows, Int matrices, Worker& worker, Combine combine) {
     if (rows.blocks.empty()) return;
     if (p.packing.part)
-        with_format(p.packing, [&](auto format) { multiply_panels<decltype(format)>(p, rows, matrices, worker, combine); });
+        with_format(p.packing, [&](auto it) { multiply_panels<decltype(it)>(p, rows, matrices, worker, combine); });
     else with_type(p.weight, [&](auto* weight) { multiply_rows(p, weight, rows, matrices, worker, combine); });
 }
 

@@ -46,18 +46,21 @@ INLINE Floats choose(Mask mask, Floats yes, Floats no) { return mask ? yes : no;
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 INLINE float total(Floats v) { return sums(v, v, v, v)[0]; }
 
-template <int STRIDE>
-INLINE Floats swapped(Floats v) {
-    Floats partners;
+template <int STRIDE, class Vector>
+INLINE Vector swapped(Vector v) {
+    Vector partners;
     UNROLL for (int lane = 0; lane < LANES; ++lane) partners[lane] = v[lane ^ STRIDE];
     return partners;
 }
 
-template <int STRIDE = LANES / 2>
-INLINE float largest(Floats v) {
-    if constexpr (STRIDE) return largest<STRIDE / 2>(larger(swapped<STRIDE>(v), v));
-    return v[0];
+// One number from all the lanes, which `join` takes two by two.
+template <int STRIDE = LANES / 2, class Vector, class Join>
+INLINE auto folded(Vector v, Join join) {
+    if constexpr (STRIDE) return folded<STRIDE / 2>(join(swapped<STRIDE>(v), v), join);
+    else return +v[0];
 }
+
+INLINE float largest(Floats v) { return folded(v, [&](Floats a, Floats b) { return larger(a, b); }); }
 
 // A template, so that an instruction set can overload it.
 template <class Vector>

@@ -179,3 +179,14 @@ def test_pruned_sampling_and_selection_match_the_sorting_reference(ops, vocabula
         assert torch.equal(ops.sample(logits, draws), Ops().sample(logits, draws))
     for k in [1, 8, vocabulary + 1]:
         torch.testing.assert_close(ops.top_k(logits, k), Ops().top_k(logits, k), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+def test_a_broken_row_leaves_the_rows_before_it_alone(ops, fault):
+    q, layer, cache, table = sequence(torch.bfloat16, 1, 64, None, 40)
+    positions = torch.arange(40, dtype=torch.int32)
+    layout = Layout(positions, table, 0 * positions, positions, table)
+    sound = ops.attention(q, layer, cache, layout)
+    cache[:, :, table[23]] = fault
+    found = ops.attention(q, layer, cache, layout)
+    assert torch.equal(found[:23], sound[:23]) and not found[23:].isfinite().any()

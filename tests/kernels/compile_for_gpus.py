@@ -116,7 +116,7 @@ def compile_steps(capability, dtype, models, kernels):
         used = needs(triton.compile(ASTSource(kernel, signature, constants, attributes), target, options.__dict__))
         fitting[key] = used["shared"] <= ops.target.shared_bytes and used["tensor_memory"] <= TENSOR_MEMORY_COLUMNS
         build = {"kernel": kernel.__name__, "card": capability, "dtype": dtype, "fits": fitting[key]}
-        print(json.dumps(build | used | named), flush=True)
+        print(json.dumps(build | used | named, default=str), flush=True)
 
     with launches_to(compile_instead):
         for model in models:

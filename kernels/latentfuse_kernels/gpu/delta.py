@@ -70,15 +70,18 @@ def _take_chunk(
     i, j = tl.arange(0, ROWS)[:, None], tl.arange(0, ROWS)[None, :]
     logs = tl.sum(tl.where(j <= i, tl.trans(log_decay), 0.0), 1, keep_dims=True)  # from the chunk's start
     decays = tl.where(j <= i, tl.exp(tl.minimum(logs - tl.trans(logs), 0.0)), 0.0)
-    overlaps = tl.where(j < i, tl.dot(k, tl.trans(k)) * decays * strength, 0.0)
+    # q and k have unit length, so fp16 holds them as well as tf32 does, in half the registers.
+    half_q, half_k = q.to(tl.float16), k.to(tl.float16)
+    outputs, shares = tl.exp(logs) * tl.dot(q, matrix), tl.dot(half_q, tl.trans(half_k)) * decays
+    errors = (v - tl.exp(logs) * tl.dot(k, matrix)) * strength
+    overlaps = tl.where(j < i, tl.dot(half_k, tl.trans(half_k)) * decays * strength, 0.0)
     inverse = tl.where(i == j, 1.0, 0.0) - tl.where(i // 2 == j // 2, overlaps, 0.0)
     for level in tl.static_range(1, 4):  # of the diagonal's blocks, whose size doubles from 2 to 16
         corners = tl.where((i ^ j) >> level == 1, overlaps, 0.0)
         inverse -= tl.dot(tl.dot(inverse, corners), inverse)
-    corrections = tl.dot(inverse, (v - tl.exp(logs) * tl.dot(k, matrix)) * strength)
-    outputs = tl.dot(tl.dot(q, tl.trans(k)) * decays, corrections, tl.exp(logs) * tl.dot(q, matrix))
-    whole = tl.min(logs)
-    return tl.dot(tl.trans(k * tl.exp(whole - logs)), corrections, matrix * tl.exp(whole)), outputs
+    corrections, whole = tl.dot(inverse, errors), tl.min(logs)
+    outputs = tl.dot(shares, corrections, outputs)
+    return tl.dot(tl.trans(k), corrections * tl.exp(whole - logs), matrix * tl.exp(whole)), outputs
 
 
 @triton.jit(do_not_specialize=["least", "most"], do_not_specialize_on_alignment=["walks_ptr"])
@@ -161,6 +164,7 @@ def delta(
             V=shape.value_dim,
             STRIP=strip,
             ROWS=rows,
+            num_warps=4 if rows == 1 else 8,
             maxnreg=128 if rows == 1 else 255,
             **target.overlap,
         )

@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 from functools import partial
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
@@ -57,7 +58,11 @@ class Bench:
     def engine(self, *which):
         if (key := (which, os.environ.get("LATENTFUSE_ISA"))) not in self._kept:
             options = {"kv_tokens": 65_536, "speculate": False, "batch_invariant": True}
-            self._kept[key] = Engine(self.model(*which), tokenizer=word_tokenizer(), **options)
+            with TemporaryDirectory() as folder:  # a CPU packs the weights that it reads from files
+                model = self.model(*which)
+                if self.device == "cpu":
+                    model, _ = folder, model.save_pretrained(folder)
+                self._kept[key] = Engine(model, device=self.device, tokenizer=word_tokenizer(), **options)
         return self._kept[key]
 
     def solve(self, engine, method="cot", prompt=PROMPT, answer=ANSWER, count=1, **settings):

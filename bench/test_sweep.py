@@ -100,8 +100,9 @@ def test_setting(figures, bench, method, setting, value):
 @pytest.mark.parametrize(
     ("method", "settings"),
     [
+        ("cot", {}),
         ("latentmas", {}),
-        ("latentmas", {"steps": 40, "realign": True}),
+        ("latentmas", {"realign": True}),
         ("slot", {}),
         ("soft-thinking", {"steps": None}),
         ("swireasoning", {}),

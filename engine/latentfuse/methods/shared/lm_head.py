@@ -113,8 +113,8 @@ class NextTokenLoss:
             shares = head.ops.softmax(logits)[0]
             with reproducible(shift.device):
                 # Read off the likeliest token, since a target's own share may be too small for fp32.
-                best, place = logits.max(1, keepdim=True)
-                loss += (best - shares.gather(1, place).log() - logits.gather(1, targets[:, None])).sum()
+                normalisers = logits.amax(1) - shares.amax(1).log()
+                loss += (normalisers - logits.gather(1, targets[:, None])[:, 0]).sum()
                 total += shares.sum(0).index_add_(0, targets, loss.new_full(targets.shape, -1))
         return loss / self._count, head.back_project(total / self._count)[0]
 

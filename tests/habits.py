@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from transformers import DynamicCache
 
+from latentfuse import compat
 from latentfuse.compat import CACHE_NAME, cached_layer, layer_stream
 
 
 def layers_of(model, cache):
-    return [cached_layer(cache, index) for index in range(len(model.get_decoder().layers))]
+    return [cached_layer(cache, index) for index in range(len(compat.decoder(model).layers))]
 
 
 def greedy(count):
@@ -84,7 +85,7 @@ def soft_steps(model, ids, mask, lengths):
 @torch.no_grad()
 def steering(model, ids, answer):
     """Hooks push one layer's output along a direction, read other places, and ban a token."""
-    decoder, seen = model.get_decoder(), []
+    decoder, seen = compat.decoder(model), []
     direction, middle = model.get_input_embeddings()(ids[0, -1]), decoder.layers[(len(decoder.layers) - 1) // 2]
 
     def push(module, args, output):
@@ -139,7 +140,7 @@ def latent_gradient(model, ids, count, steps):
 
 def hook_gradient(model, ids, count, steps):
     """A vector that a hook adds to the middle layer's output, at the last `count` positions, is trained."""
-    layers = model.get_decoder().layers
+    layers = compat.decoder(model).layers
     vector = torch.zeros(model.lm_head.in_features, device=ids.device, requires_grad=True)
 
     def push(module, args, output):

@@ -132,7 +132,7 @@ def embed(reference, tokens):
 def forward(reference, inputs):
     """transformers' logits and final hidden states for ids or vectors, with no cache."""
     inputs = inputs if isinstance(inputs, torch.Tensor) else embed(reference, inputs)
-    hidden = reference.get_decoder()(inputs_embeds=inputs[None], use_cache=False).last_hidden_state[0]
+    hidden = compat.decoder(reference)(inputs_embeds=inputs[None], use_cache=False).last_hidden_state[0]
     return reference.get_output_embeddings()(hidden) / getattr(reference.config, "logits_scaling", 1), hidden
 
 

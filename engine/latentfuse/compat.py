@@ -122,6 +122,12 @@ def body(model: Any) -> Any:
     return getattr(model, "model", model) if model.base_model is model else model.base_model
 
 
+def decoder(model: Any) -> Any:
+    """The module that holds the text model's layers. In 4.56, `get_decoder` gives None for most families."""
+    found = model.get_decoder()
+    return body(model) if found is None else found
+
+
 def experts_implementation(config: Any) -> str:
     return getattr(config, "_experts_implementation", None) or "eager"
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from tiny import error
 from transformers import AutoModelForCausalLM, Gemma3Config
 
-from latentfuse import Engine
+from latentfuse import Engine, compat
 from latentfuse.cli import main
 from latentfuse.evaluation.run.fingerprints import model_source
 
@@ -266,7 +266,7 @@ CHANGES = {
     "disabling": lambda model, layer: model.disable_adapter_layers(),
     "unloading": lambda model, layer: model.unload(),
     "a hook outside": lambda model, layer: model.register_forward_hook(print),
-    "a hook on the decoder": lambda model, layer: model.get_decoder().layers[0].register_forward_hook(print),
+    "a hook on the decoder": lambda model, layer: compat.decoder(model).layers[0].register_forward_hook(print),
     "a hook on the layer": lambda model, layer: layer.register_forward_hook(print),
     "a hook on a factor": lambda model, layer: layer.lora_A["default"].register_forward_hook(print),
     "a patch": lambda model, layer: setattr(layer.base_layer, "forward", print),
@@ -277,7 +277,7 @@ CHANGES = {
 def test_a_live_model_that_has_changed_is_refused(change):
     model = adapted()
     logits(engine := tiny.engine(model))
-    CHANGES[change](model, model.get_decoder().layers[1].self_attn.q_proj)
+    CHANGES[change](model, compat.decoder(model).layers[1].self_attn.q_proj)
     with pytest.raises(ValueError, match=r"make a new engine|hook|forward was replaced"):
         logits(engine)
 
@@ -285,7 +285,7 @@ def test_a_live_model_that_has_changed_is_refused(change):
 def test_untouched_weights_are_shared_and_the_model_can_be_freed():
     model = adapted().to(tiny.DEVICE)
     engine, expected = tiny.engine(model), logits(model)
-    layer = weakref.ref(model.get_decoder().layers[0])
+    layer = weakref.ref(compat.decoder(model).layers[0])
     ours = engine.checkpoint.decoder.weights.layers[0].output.data
     assert ours.data_ptr() == layer().self_attn.o_proj.weight.data_ptr()
     del model

@@ -8,7 +8,7 @@ import tiny
 import torch
 from tiny import error
 
-from latentfuse import Tap
+from latentfuse import Tap, compat
 from latentfuse.model.mlp import Mlp
 from latentfuse.runtime.execute.gradient import GradientRunner
 
@@ -29,7 +29,7 @@ def vectors(*shape, seed=0):
 
 def hooked(reference, candidates, taps, prompt_taps=()):
     """Logits, final states and readings of the candidates' rows, from the whole sequences."""
-    decoder, start, seen = reference.get_decoder(), len(PROMPT), {}
+    decoder, start, seen = compat.decoder(reference), len(PROMPT), {}
 
     def hook(layer):
         def run(module, arguments, output):

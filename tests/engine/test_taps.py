@@ -9,7 +9,7 @@ import tiny
 import torch
 from tiny import DEVICE, FAMILIES, error
 
-from latentfuse import Feedback, Solution, Tap
+from latentfuse import Feedback, Solution, Tap, compat
 
 PROMPT = tiny.ids(11)
 V, W = (10 * tiny.vectors(64, seed=seed) for seed in (1, 2))
@@ -17,7 +17,7 @@ V, W = (10 * tiny.vectors(64, seed=seed) for seed in (1, 2))
 
 def hooked(model, inputs, edits=(), read=()):
     """Logits, and the output of each layer in `read`. An edit is (layer, {position: function of the row})."""
-    decoder, seen = model.get_decoder(), {}
+    decoder, seen = compat.decoder(model), {}
 
     def hook(layer):
         def run(module, arguments, output):

@@ -5,9 +5,8 @@ Each keeps transformers' cache, so bench/ can time them too.
 
 import torch
 import torch.nn.functional as F
-from transformers.modeling_outputs import BaseModelOutputWithPast
 
-CACHE = list(BaseModelOutputWithPast.__dataclass_fields__)[1]  # transformers has renamed it
+from latentfuse import compat
 
 
 class Stepper:
@@ -25,8 +24,8 @@ class Stepper:
     def feed(self, vectors):
         """The final hidden states of [n, hidden] new inputs."""
         inputs = vectors[None].to(self.model.dtype)
-        output = self.model.get_decoder()(inputs_embeds=inputs, use_cache=True, **{CACHE: self.cache})
-        self.cache = output[CACHE]
+        output = compat.decoder(self.model)(inputs_embeds=inputs, use_cache=True, **{compat.CACHE_NAME: self.cache})
+        self.cache = output[compat.CACHE_NAME]
         return output.last_hidden_state[0]
 
     def head(self, hidden):

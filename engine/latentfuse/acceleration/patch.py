@@ -118,7 +118,7 @@ class Acceleration(Usage):
                 logger.warning("latentfuse.accelerate leaves calls of this kind to transformers: %s", reason)
 
     def _inspection(self) -> Inspection:
-        decoder = self._model.get_decoder()
+        decoder = compat.decoder(self._model)
         config = repr((type(decoder), vars(decoder.config)))
         if self._inspected is None or self._inspected[0] != config:
             self._fingerprint = []
@@ -133,7 +133,7 @@ class Acceleration(Usage):
         """
         model, session = self._model, self._session
         support.require_family(model)
-        support.require_plain_torch(model.get_decoder().device)
+        support.require_plain_torch(compat.decoder(model).device)
         if compat.body(model) is not self._body or not self._overrides.alone(self._body, "forward"):
             raise Unsupported("the model's body or its forward was replaced")
         inspection, head = self._inspection(), model.get_output_embeddings()
@@ -170,7 +170,7 @@ class Acceleration(Usage):
         with self._lock:
             try:
                 support.require_family(self._model)
-                decoder = self._model.get_decoder()
+                decoder = compat.decoder(self._model)
                 call = Call.read(arguments, decoder)
                 require_no_image_offsets(self._body, arguments)
                 every_layer = call.is_prompt and (call.hidden_states or has_layer_hooks(decoder))
@@ -213,7 +213,7 @@ class Acceleration(Usage):
                 with suppress(*REFUSALS):
                     support.require_family(model)
                     opening = partial(self._open, whole=True)
-                    generation = Generation(opening, model.get_decoder(), input_ids, given, shares_cache)
+                    generation = Generation(opening, compat.decoder(model), input_ids, given, shares_cache)
                 if generation:
                     output = generation.run()
                     self.calls += 1

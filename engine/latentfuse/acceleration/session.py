@@ -53,7 +53,7 @@ class Session:
         usage: Usage,
         quantize: str | None,
     ) -> None:
-        self.decoder = decoder = model.get_decoder()
+        self.decoder = decoder = compat.decoder(model)
         self.every_layer, self._usage = every_layer, usage
         self.dtype, self.device = dtype, device = decoder.dtype, decoder.device
         # A row's bits must not depend on its step, or a result would depend on what happened to be cached.

@@ -7,6 +7,7 @@ from torch import nn
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
+from latentfuse import compat
 from latentfuse.model.families import FAMILIES
 from latentfuse.model.inspection import Inspection, require_no_global_hooks
 from latentfuse.model.patches import Altered, is_library_code
@@ -72,14 +73,14 @@ def require_family(model: Any) -> None:
         raise Unsupported(f"the architecture {model.config.model_type} is not one of {', '.join(FAMILIES)}")
     if type(model.get_output_embeddings()) is not nn.Linear:
         raise Unsupported(f"{type(model).__name__} has no plain Linear as its lm_head")
-    if not isinstance(getattr(model.get_decoder(), "embed_tokens", None), nn.Embedding):
+    if not isinstance(getattr(compat.decoder(model), "embed_tokens", None), nn.Embedding):
         raise Unsupported("embed_tokens is not a plain Embedding")
 
 
 def require_stock_model(model: Any, inspection: Inspection) -> None:
     """What a session needs beyond the inspection, and cannot lose unless the config or the fingerprint changes."""
     require_plain_modules(model)
-    decoder, head = model.get_decoder(), model.get_output_embeddings()
+    decoder, head = compat.decoder(model), model.get_output_embeddings()
     config = decoder.config
     if config._attn_implementation not in ATTENTIONS:
         raise Unsupported(f"the attention implementation is {config._attn_implementation}")

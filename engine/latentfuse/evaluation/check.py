@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from latentfuse import compat
 from latentfuse.evaluation import load_questions
 from latentfuse.model.blocks import HEAD
 from latentfuse.model.checkpoint import load_transformers
@@ -114,7 +115,7 @@ def _reference(files: Pretrained, dtype: torch.dtype | str, merged_dtype: torch.
         model.resize_token_embeddings(files.config.get_text_config().vocab_size, mean_resizing=False)
         head = model.get_output_embeddings()
         head.weight = torch.nn.Parameter(head.weight.data)  # an adapter can untie it
-        for name, parameter in [*model.get_decoder().named_parameters(), (HEAD, head.weight)]:
+        for name, parameter in [*compat.decoder(model).named_parameters(), (HEAD, head.weight)]:
             parameter.data = files.read({name: parameter.shape}, torch.empty(parameter.shape, dtype=merged_dtype))
     return model
 
@@ -128,7 +129,7 @@ def _seconds(model: Any, prompt: Tensor) -> float:
 
 def _results(model: Any, inputs: Tensor, prompt: int, candidate: Tensor) -> tuple[Tensor, ...]:
     """The hidden states of the prompt and of decoding, and the logits of the candidate and of decoding."""
-    body, head = model.get_decoder(), model.get_output_embeddings()
+    body, head = compat.decoder(model), model.get_output_embeddings()
     hidden = body(inputs_embeds=inputs[None], use_cache=False).last_hidden_state[0]
     scored = body(inputs_embeds=torch.cat([inputs[None, :prompt], candidate], 1), use_cache=False).last_hidden_state
     return hidden[:prompt], hidden[prompt - 1 :], head(scored[:, prompt:]), head(hidden[prompt - 1 :])
@@ -136,7 +137,7 @@ def _results(model: Any, inputs: Tensor, prompt: int, candidate: Tensor) -> tupl
 
 def _widen_layer_by_layer(model: Any, device: torch.device) -> Any:
     """Makes a model on the host compute in fp32 on `device`, which holds one layer of it at a time."""
-    body, stored = model.get_decoder(), {}
+    body, stored = compat.decoder(model), {}
 
     def widen(module: Any, _: Any) -> None:
         for parameter in module.parameters():

@@ -51,7 +51,7 @@ class Inspection:
     """Compares a model with one built from its config as that now is. It holds no part of the model."""
 
     def __init__(self, model: Any) -> None:
-        decoder = model.get_decoder()
+        decoder = compat.decoder(model)
         stock_kind = next(it for it in type(decoder).__mro__ if it.__module__.startswith("transformers."))
         with torch.device("meta"), torch.inference_mode(False):
             stock = stock_kind(deepcopy(decoder.config))
@@ -69,7 +69,7 @@ class Inspection:
 
         With `hooked`, they may have forward hooks and pre-hooks, and so may the modules that stand between layers.
         """
-        decoder = model.get_decoder()
+        decoder = compat.decoder(model)
         config = decoder.config
         require_no_global_hooks()
         for name, module in others:
@@ -133,7 +133,7 @@ class Inspection:
 def surroundings(model: Any) -> Iterator[tuple[str, nn.Module]]:
     """The modules that a call of the whole model runs, apart from the decoder's."""
     yield type(model).__name__, model
-    if (body := compat.body(model)) is not model.get_decoder():
+    if (body := compat.body(model)) is not compat.decoder(model):
         yield "model", body
     yield "lm_head", model.get_output_embeddings()
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from latentfuse import compat
 from latentfuse.model.blocks import EMBEDDING, HEAD, Store, Weights, build_weights, row_major
 from latentfuse.model.lora import Merged, Update
 from latentfuse.model.names import stored_parts
@@ -31,7 +32,7 @@ def take_weights(
     left as it was. A matrix with LoRA `updates` is always a copy, as are those that are joined with it.
     """
 
-    named = dict(model.get_decoder().named_parameters(remove_duplicate=False))
+    named = dict(compat.decoder(model).named_parameters(remove_duplicate=False))
     named[HEAD] = model.get_output_embeddings().weight
 
     def join(shapes: dict[str, tuple[int, ...]]) -> Tensor:
@@ -67,7 +68,7 @@ def take_weights(
 
 def text_parameters(model: Any) -> list[nn.Parameter]:
     """The decoder's and the head's: those that `take_weights` reads."""
-    parts = (model.get_decoder(), model.get_output_embeddings())
+    parts = (compat.decoder(model), model.get_output_embeddings())
     return [parameter for part in parts if part is not None for parameter in part.parameters()]
 
 
@@ -90,7 +91,7 @@ def require_plain_modules(model: Any) -> None:
         raise ValueError(f"{type(model).__name__} has no language-model head; load it with AutoModelForCausalLM")
     if getattr(model.get_output_embeddings(), "bias", None) is not None:
         raise ValueError("lm_head has a bias, which is not supported")
-    for name, module in [*model.get_decoder().named_modules(), ("lm_head", model.get_output_embeddings())]:
+    for name, module in [*compat.decoder(model).named_modules(), ("lm_head", model.get_output_embeddings())]:
         if re.search(r"(_proj(_\w+)?|expert_gate|lm_head)$", name) and type(module) is not nn.Linear:
             kind = f"{type(module).__module__}.{type(module).__name__}"
             raise ValueError(f"{name} is a {kind}, not a plain Linear; merge adapters and use unquantised weights")

@@ -28,6 +28,7 @@ INERT = {
     *("max_seq_len_cached", "original_max_seq_len", "loss_type", "kernel_config"),
 }
 LAYOUT = ("num_hidden_layers", "sliding_window", "layer_types")  # which a forward call reads from the config itself
+CONTAINERS = (nn.ModuleList, nn.ModuleDict)  # they are never called
 PLAIN = (bool, int, float, str, type(None))
 STAND_INS: weakref.WeakSet[Any] = weakref.WeakSet()  # a module's own `forward`s that give the result of its class's
 
@@ -103,7 +104,7 @@ class Inspection:
         chosen, kinds = _implementations(decoder.config), tuple(map(type, (decoder, *others)))
         code = self._code.get((chosen, kinds))
         if code is None or not code.unchanged():
-            every_kind = dict.fromkeys([*kinds, *(it.kind for it in self.expected if it.kind is not nn.ModuleList)])
+            every_kind = dict.fromkeys([*kinds, *(it.kind for it in self.expected if it.kind not in CONTAINERS)])
             code = self._code[chosen, kinds] = Code(every_kind, *chosen)
         return code
 

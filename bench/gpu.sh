@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Every GPU test and benchmark, offline, on random weights, with latentfuse installed. Writes the figures to a JSON file.
+# The tests of draft heads also need `pip install --no-deps dflash`, and are skipped without it.
 # usage: bench/gpu.sh [FILE]
 set -euo pipefail
 figures=$(realpath -m "${1:-$(dirname "$0")/results/gpu.json}")

@@ -2,6 +2,8 @@
 
 import weakref
 from collections.abc import Callable, Collection, Sequence
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +89,7 @@ class LlamaCpp:
             raise RuntimeError(f"llama.cpp could not load {path} for {sequences} x {context} tokens")
         self._memory = llama_cpp.llama_get_memory(self._context)
         self._vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        self._read: list[int] = []  # as a draft model: the tokens whose KV it has
         self._batch = llama_cpp.llama_batch_init(BATCH, 0, 1)
         weakref.finalize(self, _free, self._batch, self._context, model)
 
@@ -134,12 +137,31 @@ class LlamaCpp:
 
         return step
 
-    def generate(self, ids: Sequence[int], stop_ids: Collection[int], cap: int, lookup: int = 0) -> list[int]:
-        """Greedy tokens, with the stop id. `lookup` is how many tokens llama-cpp-python's n-gram lookup may draft."""
-        drafter = LlamaPromptLookupDecoding(max_ngram_size=3, num_pred_tokens=lookup)
+    def draft(self, text: Sequence[int], count: int) -> list[int]:
+        """As the draft model of another: `count` greedy tokens after `text`, on the KV of what it has read of that."""
+        kept = sum(1 for _ in takewhile(bool, map(eq, self._read, text[:-1])))
+        llama_cpp.llama_memory_seq_rm(self._memory, 0, kept, -1)
+        tokens = list(text)
+        for _ in range(count):
+            tokens += self._decode([(0, position, tokens[position]) for position in range(kept, len(tokens))], 1)
+            kept = len(tokens) - 1
+        self._read = tokens[:kept]
+        return tokens[len(text) :]
+
+    def generate(
+        self,
+        ids: Sequence[int],
+        stop_ids: Collection[int],
+        cap: int,
+        drafts: int = 0,
+        drafter: "LlamaCpp | None" = None,
+    ) -> list[int]:
+        """Greedy tokens, with the stop id. Each step has `drafts`, from `drafter` or else from an n-gram lookup."""
+        lookup = LlamaPromptLookupDecoding(max_ngram_size=3, num_pred_tokens=drafts)
+        propose = drafter.draft if drafter else lambda text, _: lookup(np.array(text, np.intc)).tolist()
         text, end = [*ids, self.prefill(ids)], len(ids) + cap
         while text[-1] not in stop_ids and len(text) < end:
-            draft = drafter(np.array(text, np.intc)).tolist()[: end - len(text) - 1] if lookup else []
+            draft = propose(text, drafts)[: end - len(text) - 1] if drafts else []
             rows = [(0, len(text) - 1 + i, token) for i, token in enumerate([text[-1], *draft])]
             for token, drafted in zip(self._decode(rows, len(rows)), [*draft, None], strict=True):
                 text.append(token)

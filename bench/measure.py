@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 from transformers.initialization import no_init_weights
@@ -54,6 +55,18 @@ def random_model(name: str, device: str = "cuda", dtype: torch.dtype = torch.bfl
     if "num_experts" in SHAPES[name]:  # or attention's mean would outweigh a row's token, and rows would route alike
         model.get_input_embeddings().weight *= 500
     return model.eval()
+
+
+def random_head(name: str, folder: Path, layers: int = 5) -> Path:
+    """Saves a DFlash head with random weights for a Qwen3 shape, and returns its folder."""
+    own = {"block_size": 16, "dflash_config": {"mask_token_id": 3}}
+    head = random_model(name, "cpu", num_hidden_layers=layers, **own).model
+    weights, hidden = head.state_dict(), head.config.hidden_size
+    del weights["embed_tokens.weight"]
+    weights["fc.weight"] = (torch.randn(hidden, layers * hidden) / 50).bfloat16()
+    head.config.save_pretrained(folder)
+    save_file(weights | {"hidden_norm.weight": torch.ones(hidden).bfloat16()}, folder / "model.safetensors")
+    return folder
 
 
 def word_tokenizer() -> Any:

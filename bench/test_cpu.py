@@ -11,8 +11,8 @@ import torch
 from measure import SMOL, questions, race, random_ids, seconds
 from transformers import AutoModelForCausalLM
 
-from latentfuse import Engine, Question
-from latentfuse.methods import LTPO, CoT, LTPOGroup
+from latentfuse import Engine
+from latentfuse.methods import LTPO, LTPOGroup
 from latentfuse.methods.thoughts import Thoughts
 
 CONTEXT = 128
@@ -131,39 +131,5 @@ def test_prefill(figures, size):
         peer = llama_cpp().fastest(lambda it: partial(it.prefill, ids[:96]), SMOL[size])
         times = race({"engine": partial(engine.generate, [ids], 1), "peer": partial(peer.prefill, ids)}, ROUNDS[size])
         return {"tokens/s": len(ids) / times["engine"], "llama.cpp / engine": times["peer"] / times["engine"]}
-
-    figures(measure)
-
-
-@pytest.mark.parametrize(("size", "count"), [("360M", 4), ("1.7B", 2)])
-@pytest.mark.parametrize("dataset", ["gsm8k", "math"])
-def test_real_answers(figures, size, count, dataset):
-    """One at a time, prefill included, with drafts starting empty. Only answers that finish are counted."""
-
-    def measure():
-        engine, peer = Engine(SMOL[size], device="cpu", batch_invariant=True), llama_cpp()
-        peer = peer.fastest(lambda it: it.decode_step(random_ids(256)), SMOL[size])
-        engine.solve([Question("Name three rivers.", max_new_tokens=16)], CoT())
-        engine.forget_drafts()
-        stops, totals = engine.checkpoint.stop_ids, {}
-        for question in questions(dataset, 20, max_new_tokens=256):
-            if len(totals.get("engine", [])) == count:
-                break
-            prompt, cap = engine.chat.ask(question), question.max_new_tokens
-            for name, answer in {
-                "engine": lambda prompt=prompt, cap=cap: engine.generate([prompt], cap)[0].token_ids,
-                "llama.cpp": partial(peer.generate, prompt, stops, cap),
-                "llama.cpp with lookup": partial(peer.generate, prompt, stops, cap, lookup=2),
-            }.items():
-                tokens = []
-                took = seconds(lambda: tokens.extend(answer()))  # noqa: B023
-                if tokens[-1] not in stops and name == "engine":
-                    break
-                totals.setdefault(name, []).append((len(tokens), took))
-        rates = {name: sum(n for n, _ in runs) / sum(s for _, s in runs) for name, runs in totals.items()}
-        ours = rates.pop("engine")
-        return {"answers": len(totals["engine"]), "tokens/s": ours} | {
-            f"engine / {k}": ours / v for k, v in rates.items()
-        }
 
     figures(measure)

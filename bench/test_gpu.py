@@ -8,12 +8,12 @@ import plain_loops
 import pytest
 import tiny
 import torch
-from measure import gpu_ceilings, race, random_ids, random_model, seconds
+from measure import gpu_ceilings, race, random_head, random_ids, random_model, seconds
 
 from latentfuse import Engine, Question
 from latentfuse.methods import LTPO, LTPOGroup
 from latentfuse.methods.thoughts import Thoughts
-from latentfuse.runtime.speculate.ngrams import Reader
+from latentfuse.runtime.speculate.ngrams import SOURCES
 
 pytestmark = pytest.mark.gpu
 PROMPT, TOKENS = 64, 1024
@@ -45,11 +45,11 @@ def step_ms(engine, sequences, tokens=TOKENS, **decoding):
     return 1e3 * seconds(lambda: generate(tokens)) / tokens
 
 
-def floor_ms(engine, sequences):
+def floor_ms(engine, sequences, context=PROMPT + TOKENS / 2):
     """The roofline of a mean step: each matrix at the slower of its bytes and its arithmetic, plus the KV's bytes."""
     (bandwidth, rate), decoder = gpu_ceilings(), engine.checkpoint.decoder
     spec, weights = decoder.spec, decoder.weights.step_bytes
-    keys = sum(min(PROMPT + TOKENS / 2, layer.window or TOKENS) for layer in spec.layers)
+    keys = sum(min(context, layer.window or context) for layer in spec.layers)
     kv = sequences * keys * 4 * spec.kv_heads * spec.head_dim
     return 1e3 * (max(weights / bandwidth, sequences * weights / rate) + kv / bandwidth)
 
@@ -108,23 +108,74 @@ def test_backbone(figures, name):
     figures(measure)
 
 
-def test_speculation_overheads(figures, model, monkeypatch):
-    """Against a plain step: text that does not repeat, and a step that drafts and verifies a tree of 15 in vain."""
+@pytest.mark.parametrize(
+    ("name", "layers", "sequences"),
+    [("Qwen3-8B", 36, 1), ("Qwen3-8B", 36, 16), ("gemma-3-12b-it", 48, 1), ("gemma-3-12b-it", 24, 16)],
+)
+def test_long_context(figures, name, layers, sequences, context=16_000, tokens=128):
+    """Sixteen such sequences of Gemma's whole KV would not fit 80 GB, so that row has half of its layers."""
 
     def measure():
-        hot = {"tokens": 384, "temperature": 100.0}
-        plain, engine = step_ms(engine_for(model), 1, **hot), engine_for(model, speculate=True)
+        engine = engine_for(random_model(name, num_hidden_layers=layers), kv_tokens=sequences * (context + 2 * tokens))
+        prompts = [engine.prefill(random_ids(context, seed)) for seed in range(sequences)]
+        engine.generate(prompts, 4, stop_ids=[])
+        ms = 1e3 * seconds(lambda: engine.generate(prompts, tokens, stop_ids=[])) / tokens
+        floor = floor_ms(engine, sequences, context + tokens / 2)
+        return {"ms": ms, "floor ms": floor, "share of the floor": floor / ms}
+
+    figures(measure)
+
+
+HOT = {"tokens": 384, "temperature": 100.0}  # text that does not repeat, so that every draft is in vain
+
+
+def full_trees(engine, rows):
+    """A step's time in all and on the device, where the device drafts a tree that fills `rows` rows in every step."""
+    speculator, steps = tiny.draft_freely(engine).scheduler.speculator, []
+    changes, vocabulary = (
+        getattr(speculator.drafter, "ngrams", speculator.drafter).changes,
+        len(engine.checkpoint.decoder.weights.head),
+    )
+    # The last source is the run's 1-grams. With these, every node has children.
+    changes.update({(len(SOURCES) - 1, (token,)): (1.0, {5: 6.0, 6: 2.0, 7: 1.0}) for token in range(vocabulary)})
+    settle = speculator.settle
+    speculator.settle = lambda step, parts: [
+        steps.append((step.rows, step.ended.since(step.began))),
+        settle(step, parts),
+    ]
+    ms = step_ms(engine, 1, **HOT)
+    on_device = [1e3 * took for count, took in steps if count == rows]
+    assert len(on_device) > 0.9 * HOT["tokens"]
+    return ms, median(on_device)
+
+
+def test_speculation_overheads(figures, model):
+    """Against a plain step: text that does not repeat, and a step that drafts from n-grams and verifies 16 rows."""
+
+    def measure():
+        plain, engine = step_ms(engine_for(model), 1, **HOT), engine_for(model, speculate=True)
         engine.warm_up()
-        idle = step_ms(engine, 1, **hot)
-        speculator, predict = tiny.draft_freely(engine).scheduler.speculator, Reader.predict
-        observe, steps = speculator.observe, []
-        monkeypatch.setattr(Reader, "predict", lambda *given: [predict(*given), ({5: 6, 6: 2, 7: 1}, 10)][1])
-        speculator.observe = lambda step, parts: [steps.append(step), observe(step, parts), speculator.restart()]
-        verifying = step_ms(engine, 1, **hot)
-        on_device = [1e3 * step.ended.since(step.began) for step in steps if step.rows == 16]
-        assert len(on_device) > 360
-        times = {"no repeats": idle, "16 verified rows": verifying, "their time on the device": median(on_device)}
+        times = {"no repeats": step_ms(engine, 1, **HOT)}
+        engine.forget_drafts()
+        times["16 verified rows"], times["the model's share of them"] = full_trees(engine, 16)
         return {"sampled ms": plain} | {f"{name} / plain": ms / plain for name, ms in times.items()}
+
+    figures(measure)
+
+
+def test_draft_head(figures, model, tmp_path):
+    """Against a plain step: one with a head of DFlash's shape, on random weights, and a tree of 64 rows."""
+
+    def measure():
+        plain = step_ms(engine_for(model), 1, **HOT)
+        engine = engine_for(model, speculate=True, drafter=random_head("Qwen3-8B", tmp_path))
+        engine.warm_up()
+        ms, verifying = full_trees(engine, 64)
+        return {
+            "sampled ms": plain,
+            "with the head / plain": ms / plain,
+            "the model's share / plain": verifying / plain,
+        }
 
     figures(measure)
 

@@ -94,6 +94,10 @@ def check_latents(left, reference):
     assert torch.equal(left.latents["start"], tiny.embed(reference, left.engine.chat.encode("_") * 8))
 
 
+def check_drafters(left, reference):
+    assert left.output.token_ids == tiny.greedy(reference, tiny.tokenizer().encode("The three largest planets are"), 32)
+
+
 # What each page's examples must leave behind.
 RESULTS = {
     "README.md": check_readme,
@@ -102,6 +106,7 @@ RESULTS = {
     "writing-methods.md": check_writing_methods,
     "latentevolve.md": check_latentevolve,
     "profiling.md": check_profiling,
+    "drafters.md": check_drafters,
     "taps.md": check_taps,
     "files.md": check_files,
     "latents.md": check_latents,
@@ -130,6 +135,8 @@ def test_commands_run_in_order(page, folder, tiny_checkpoint, capsys):
         given = vars(cli._parsers()[1][name].parse(words))
         if name in ("run", "sweep", "solve", "check"):
             words += ["--model", tiny_checkpoint, "--device", "cpu", "--kv-tokens", "8192"]
+        if given.get("drafter"):
+            words += ["--drafter", tiny_checkpoint]
         if name in ("run", "sweep", "solve"):
             words += ["--max-new-tokens", "2"]
         if name == "sweep" and given.get("dataset"):

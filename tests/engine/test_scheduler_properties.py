@@ -50,7 +50,7 @@ class HashStep:
     def __init__(self, tokens, rows):
         self.tokens, self.rows, self.picks = tokens, rows, SimpleNamespace(tokens=tokens)
 
-    def pick(self, draws, alternatives):
+    def pick(self, draws, alternatives, relative):
         pass
 
     def top(self, k):
@@ -107,6 +107,7 @@ class RandomDrafts:
     """Offers each answer its true next tokens, beside a wrong one, half of the time."""
 
     drafter = SimpleNamespace(alternatives=1, follow=lambda batch, step: None)
+    can_draft_ahead = False
 
     def __init__(self, draws):
         self.draws = draws

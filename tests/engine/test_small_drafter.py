@@ -76,6 +76,15 @@ def test_its_guesses_follow_forks_cuts_vectors_and_preemption(model, tmp_path, m
     assert max(error for _, error in checked) < 1e-4
 
 
+@pytest.mark.skipif(tiny.DEVICE == "cuda", reason="on a GPU it keeps the model's precision")
+def test_one_that_outgrows_the_cache_runs_in_int8(model, twin, monkeypatch):
+    monkeypatch.setattr("latentfuse.model.drafters.CACHED_BYTES", 0)
+    engine = tiny.draft_freely(tiny.engine(model, drafter=twin))
+    assert engine.scheduler.speculator.drafter.model.runner.decoder.weights.head.units is not None
+    [output] = engine.generate(PROMPTS[:1], 30, stop_ids=[])
+    assert output.token_ids == tiny.greedy(model, PROMPTS[0], 30, stop_ids=()) and output.steps < 10
+
+
 def passes_of(engine, cost):
     """The rows of the model's steps and of the drafter's, on a machine where they take `cost(rows)` and a tenth."""
     speculator, steps, passes = engine.scheduler.speculator, [], []
@@ -109,7 +118,7 @@ def test_it_is_skipped_where_ngrams_are_sure_or_the_batch_is_full(model, twin):
         engine.generate(prompts, 64, stop_ids=[])
         counts.append(len(passes))
         passes.clear()
-    assert counts[5] < counts[0] / 2 and counts[6] <= 1
+    assert counts[5] < counts[0] / 2 and counts[6] < 8  # one of its 64 steps finds out what rows cost
 
 
 def test_scoring_and_short_answers_to_long_prompts_cost_it_nothing(model, twin):

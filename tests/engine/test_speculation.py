@@ -93,10 +93,17 @@ def test_step_costs_interpolate_and_forget():
     costs = StepCosts(lambda rows: rows)
     for rows, seconds in [(1, 1.0), (9, 3.0), (5, 50.0)]:
         costs.record(rows, seconds)
-    assert (costs(3), costs(5)) == (2.0, 3.0)  # five rows cannot cost more than nine
+    assert (costs(3), costs(5)) == (1.5, 2.0)  # five rows cannot lie above the line from one to nine
     for _ in range(300):
         costs.record(1, 1.0)
     assert costs(9) < 3.0
+
+
+def test_one_slow_step_does_not_hide_the_sizes_around_it():
+    costs = StepCosts(lambda rows: rows)
+    for rows, seconds in [(1, 40.0), (6, 45.0), (9, 72.0), (16, 55.0), (24, 80.0)]:
+        costs.record(rows, seconds)
+    assert (costs(9), costs(20)) == (48.0, 67.5)
 
 
 def test_the_index_is_bounded():

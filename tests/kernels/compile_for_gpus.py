@@ -30,7 +30,7 @@ from latentfuse.model.experts import Experts
 from latentfuse.model.mixers import mix
 from latentfuse.model.spec import read_spec
 from latentfuse_kernels.arguments import DeltaNet, Draws, Layout
-from latentfuse_kernels.gpu import BUCKETS
+from latentfuse_kernels.gpu import BUCKETS, drafts
 from latentfuse_kernels.gpu.checksum import checksums
 from latentfuse_kernels.gpu.delta import delta
 from latentfuse_kernels.matrix import Matrix, PackedMatrix
@@ -80,6 +80,7 @@ def launch_everything(ops, decoder, rows):
     ops.softmax(logits, 0.6)
     ops.sample(logits, Draws(empty(rows, dtype=torch.int64), ints, reals, ints, reals))
     ops.update(ops.perturb(residual, 1.0, 2**40, 0, 8)[0], reals, 2**40, 0)
+    drafts.rehearse(drafts.Ngrams([1], [False], ints))
     checksums([torch.empty(size, dtype=weights.dtype) for size in (spec.hidden, 3)])  # not meta, as it reads the sums
 
 

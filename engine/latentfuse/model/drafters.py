@@ -16,6 +16,8 @@ from latentfuse.repository import require_folder_or_hub_id
 from latentfuse.text.tokenizer import has_tokenizer
 from latentfuse_kernels import Ops, ops_for
 
+CACHED_BYTES = 16 << 20
+
 
 @dataclass(frozen=True)
 class LoadedDrafter:
@@ -60,7 +62,10 @@ class SmallModelFiles:
 
     def load(self, model: Checkpoint, batch_invariant: bool) -> LoadedDrafter:
         ops, spec = ops_for(model.device, batch_invariant), read_spec(self._model.config, model.device)
-        return LoadedDrafter(Decoder(spec, self._model.load(spec, ops, model.dtype, model.device)), ops)
+        # int8 is faster where a step waits for its weights: not while they fit a cache, nor on a GPU at this size.
+        is_large = len(spec.layers) * spec.hidden * spec.intermediate * 3 * model.dtype.itemsize > CACHED_BYTES
+        quantize = "int8" if is_large and model.device.type == "cpu" else None
+        return LoadedDrafter(Decoder(spec, self._model.load(spec, ops, model.dtype, model.device, quantize)), ops)
 
 
 class HeadFiles:

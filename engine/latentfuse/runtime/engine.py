@@ -28,8 +28,7 @@ from latentfuse.runtime.kv.context import Context
 from latentfuse.runtime.schedule.gradient import Objective
 from latentfuse.runtime.schedule.scheduler import MAX_OUTPUTS, Scheduler
 from latentfuse.runtime.schedule.score import Scores
-from latentfuse.runtime.speculate.assembly import make_drafter
-from latentfuse.runtime.speculate.policy import Speculator
+from latentfuse.runtime.speculate.assembly import make_speculator
 from latentfuse.runtime.taps import Taps
 from latentfuse.runtime.tasks.driver import Driver
 from latentfuse.runtime.tasks.jobs import Job, Method, Outcomes, answers, as_questions, collect, continuations
@@ -87,7 +86,9 @@ class Engine:
         self.startup = {"load": time.perf_counter() - began, "compile": 0.0, "capture": 0.0}
 
         runner = Runner(checkpoint.decoder, checkpoint.ops, kv_tokens, enforce_eager)
-        speculator = Speculator(make_drafter(self.chat.digits, second, runner), checkpoint.ops) if speculate else None
+        speculator = (
+            make_speculator(self.chat.digits, second, runner, self.device.type == "cuda") if speculate else None
+        )
         self._timeline = Timeline()
         self.scheduler = Scheduler(runner, SlotAllocator(kv_tokens, runner.state_slots), speculator, self._timeline)
         self._turns, self._gradients = Turns(self.scheduler), GradientRunner(runner)
@@ -210,8 +211,7 @@ class Engine:
         """Empty the index of earlier answers that drafts are taken from."""
         with self._turns.turn():
             if speculator := self.scheduler.speculator:
-                speculator.drafter.forget()
-                speculator.restart()
+                speculator.forget()
 
     def warm_up(self) -> None:
         """Compile and capture now what would otherwise be on first use, and note the times in `startup`."""

@@ -8,6 +8,8 @@ from latentfuse.runtime.execute.batch import Batch, Sampling
 from latentfuse.runtime.execute.runner import Runner
 from latentfuse.runtime.execute.walks import NONE, Walk
 from latentfuse.runtime.schedule.scheduler import Scheduler
+from latentfuse.runtime.speculate.combined import CombinedDrafter
+from latentfuse.runtime.speculate.drafter import Drafter
 from latentfuse_kernels.arguments import Ints
 
 
@@ -19,13 +21,18 @@ def warm_up(scheduler: Scheduler) -> dict[str, float]:
     with scheduler.runner.ops.compiling() as compilations:
         if scheduler.runner.has_pool and (slot := scheduler.allocator.take(1)) is not None:
             try:
-                _run_everything(scheduler.runner, slot)
+                speculator = scheduler.speculator
+                _run_everything(scheduler.runner, slot, speculator.drafter if speculator else None)
+                if speculator and isinstance(speculator.drafter, CombinedDrafter):
+                    _run_everything(speculator.drafter.model.runner, slot, None)
+                if speculator and speculator.on_device:
+                    speculator.on_device.warm_up()
             finally:
                 scheduler.allocator.give(slot)
     return {"compile": sum(compilations), "capture": time.perf_counter() - began - sum(compilations)}
 
 
-def _run_everything(runner: Runner, slot: Ints) -> None:
+def _run_everything(runner: Runner, slot: Ints, drafter: Drafter | None) -> None:
     """A step of each captured size, one above them, and each small op."""
     ops, shapes = runner.ops, {(1, 1)}
     if runner.device.type == "cuda":
@@ -38,6 +45,8 @@ def _run_everything(runner: Runner, slot: Ints) -> None:
             batch.add([0], slot, outputs=int(row < outputs))
             batch.walks.append(Walk(NONE, NONE, [row]))
         step = runner.run(batch)
+        if drafter:
+            drafter.follow(batch, step)
         if outputs:
             step.pick([(0, Sampling(temperature=1.0), 0)], 1)
         step.ended.wait()

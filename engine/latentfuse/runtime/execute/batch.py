@@ -12,7 +12,7 @@ from latentfuse.runtime.execute.walks import Walk
 from latentfuse.runtime.kv.context import Inputs
 from latentfuse.runtime.kv.edits import Edit
 from latentfuse.runtime.rules import Rule
-from latentfuse_kernels.arguments import Ints
+from latentfuse_kernels.arguments import Ints, Layout
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,9 @@ class Batch:
         self.rotations: list[int] = []
         self.outputs: list[int] = []  # the rows that get logits
         self.fed: list[tuple[int, int]] = []  # a row, and the output of the previous step whose token it takes
+        # Whether the device drafts this step while the one before runs. A draw's counter is then for position 0.
+        self.ahead = False
+        self.complete: Callable[[Tensor, Layout], None] | None = None  # writes what only the device knows of the rows
         self.draws: list[tuple[int, Sampling, int]] = []  # an output that is sampled, how, and its counter
         self.rule_calls: list[RuleCall] = []
         self.picks = False  # whether any output's token is read back

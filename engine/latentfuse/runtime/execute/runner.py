@@ -148,6 +148,8 @@ class Runner:
         if batch.fed:
             assert previous is not None
             self._feed(staged.words, batch.fed, previous.tokens)
+        if batch.complete:
+            batch.complete(staged.words[: shape.rows], self.unpack(staged, shape)[0])
 
         staging_seconds = time.perf_counter() - called
         forward = partial(self.forward, staged, shape, self.ops, self.caches)

@@ -84,17 +84,21 @@ class Step:
             self._tops[k] = self._ops.top_k(self.logits, k)
         return self._tops[k]
 
-    def pick(self, draws: list[tuple[int, Sampling, int]], alternatives: int) -> None:
-        """Choose every output's token on the device, and start copying them back with the likeliest alternatives."""
-        device = self.logits.device
+    def pick(self, draws: list[tuple[int, Sampling, int]], alternatives: int, relative: bool = False) -> None:
+        """Choose every output's token on the device, and start copying them back with the likeliest alternatives.
+
+        With `relative`, every row is an output, and its position is added to its draw's counter.
+        """
+        device, offsets = self.logits.device, self.layout.positions[: self.rows] if relative and draws else None
         # Not `top`, whose result may be from before a request edited its logits.
         logprobs, ids = self._ops.top_k(self.logits, min(alternatives, self.logits.shape[1]))
         self.tokens = ids[:, 0]
         if len(draws) == len(self.logits):
-            self.tokens = self._sample(self.logits, draws)
+            self.tokens = self._sample(self.logits, draws, offsets)
         elif draws:
             rows = to_device(np.array([row for row, _, _ in draws], np.int64), device)
-            self.tokens = self.tokens.index_copy(0, rows, self._sample(self.logits[rows], draws))
+            drawn = self._sample(self.logits[rows], draws, None if offsets is None else offsets[rows])
+            self.tokens = self.tokens.index_copy(0, rows, drawn)
         self._copies = [t.to("cpu", non_blocking=device.type == "cuda") for t in (self.tokens, ids, logprobs)]
         self.ended = Mark(device)
 
@@ -103,12 +107,12 @@ class Step:
         row = self.logits[output : output + 1]
         return int(self._sample(row, [(0, sampling, counter)]) if sampling.temperature else self._ops.top_k(row, 1)[1])
 
-    def _sample(self, logits: Tensor, draws: list[tuple[int, Sampling, int]]) -> Tensor:
+    def _sample(self, logits: Tensor, draws: list[tuple[int, Sampling, int]], offsets: Tensor | None = None) -> Tensor:
         keys = to_device(np.array([how.key for _, how, _ in draws], np.int64), logits.device)
         ints = to_device(np.array([[at, how.top_k] for _, how, at in draws], np.int32).T.copy(), logits.device)
         reals = np.array([[how.temperature, how.top_p] for _, how, _ in draws], np.float32).T.copy()
         temperature, top_p = to_device(reals, logits.device)
-        drawn = Draws(keys, ints[0], temperature, ints[1], top_p)
+        drawn = Draws(keys, ints[0] if offsets is None else ints[0] + offsets, temperature, ints[1], top_p)
         tokens = self._ops.sample(logits, drawn)
         if not any(how.min_p for _, how, _ in draws):
             return tokens

@@ -19,7 +19,7 @@ from latentfuse.runtime.kv.sequence import GrowingSequence, runs
 from latentfuse.runtime.schedule.decoding import Decoding
 from latentfuse.runtime.schedule.feeder import Answer, Feeder
 from latentfuse.runtime.schedule.request import Request
-from latentfuse.runtime.speculate.drafter import Topic, Verified
+from latentfuse.runtime.speculate.drafter import DEEPEST_AHEAD, Topic, TreeAhead, UnreadTree, Verified
 from latentfuse.runtime.speculate.tree import NO_DRAFT, ROOT, Tree
 from latentfuse_kernels.arguments import Ints
 
@@ -34,8 +34,8 @@ class _Pending:
 
     root_row: int
     root_output: int
-    tree: Tree
-    slots: Sequence[int]  # of the tree's rows
+    tree: Tree | TreeAhead
+    slots: Sequence[int]  # of the tree's rows; first the root's too, until the step before has been read
     step: Step | None = None
     answer: Answer | None = None  # of the feedback rule, if it was asked
 
@@ -78,6 +78,17 @@ class Generate(Request[Output]):
             return 0
         left, plain = self.decoding.max_new_tokens - len(self.token_ids), self._feeder.plain_steps(len(self.token_ids))
         return int(max(min(left, plain, self._longest - rows.end) - 1, 0))
+
+    def unread_tree(self, step: Step) -> UnreadTree | None:
+        """Its part in `step`, if that is its latest, and if the next needs nothing from the host but its slots."""
+        decoding, rows = self.decoding, self._rows
+        if len(self._pending) != 1 or (pending := self._pending[0]).step is not step:
+            return None
+        if decoding.feedback or decoding.process or self._edits or self.readings or rows.computed < len(rows.inputs):
+            return None
+        depth, positions = pending.tree.depth, self._checkpoint.decoder.spec.context_length - rows.end
+        fits = depth < min(decoding.max_new_tokens - len(self.token_ids) - 1, positions - DEEPEST_AHEAD)
+        return UnreadTree(pending.tree, pending.slots, pending.root_output) if fits and depth <= DEEPEST_AHEAD else None
 
     @property
     def slots(self) -> Ints:
@@ -124,6 +135,8 @@ class Generate(Request[Output]):
 
     def _schedule_own(self, batch: Batch) -> bool:
         rows, decoding = self._rows, self.decoding
+        if batch.ahead:
+            return self._schedule_ahead(batch, batch.drafts[self])
         if len(self.token_ids) + len(self._pending) >= decoding.max_new_tokens or not batch.output_room:
             return True
         if self._pending and decoding.process:  # it needs the token on the host
@@ -145,6 +158,18 @@ class Generate(Request[Output]):
             self._add(batch, inputs, table[: start + offset + len(inputs)], self._edits)
         if rows.computed >= len(rows.inputs):
             self._schedule_outputs(batch, batch.drafts.get(self, NO_DRAFT))
+        return True
+
+    def _schedule_ahead(self, batch: Batch, tree: TreeAhead) -> bool:
+        """The device finds the rows' positions, and so the counters of their draws."""
+        slots, first, sampling = self._rows.take(1 + tree.nodes), len(batch), self.decoding.sampling
+        assert slots is not None
+        self._pending.append(_Pending(first, first, tree, slots))
+        tree.add_rows(batch, self._rows.slots, slots)
+        if sampling.temperature > 0:
+            at_position_zero = len(self.token_ids) + 1 - self._rows.end
+            batch.draws += [(output, sampling, at_position_zero) for output in range(first, len(batch))]
+        batch.picks = batch.drafted = True
         return True
 
     def _schedule_outputs(self, batch: Batch, tree: Tree) -> None:
@@ -200,7 +225,7 @@ class Generate(Request[Output]):
 
     def _process(self, pending: _Pending, step: Step) -> None:
         """Call the hook once for each token of the answer, in order, and so never for a draft that is rejected."""
-        decoding, tree, tokens = self.decoding, pending.tree, self.token_ids.copy()
+        decoding, tree, tokens = self.decoding, pending.tree.read(), self.token_ids.copy()
         node: int | None = ROOT
         while node is not None and decoding.process:
             output = pending.root_output + 1 + node
@@ -216,7 +241,7 @@ class Generate(Request[Output]):
             return None
         pending, picked, rows = self._pending.popleft(), step.picks.tokens, self._rows
         self._steps += 1
-        tree, node, before = pending.tree, ROOT, len(self.token_ids)
+        tree, node, before = pending.tree.read(), ROOT, len(self.token_ids)
         unused = dict(enumerate(pending.slots))
         try:
             while (token := picked[pending.root_output + 1 + node]) >= 0:
@@ -236,6 +261,9 @@ class Generate(Request[Output]):
                 raise FloatingPointError(f"logits for new token {len(self.token_ids)} are not finite: {cause}")
         finally:
             rows.put_back(list(unused.values()))
+        if not reason and self._pending and not isinstance((later := self._pending[0]).tree, Tree):
+            rows.extend([later.slots[0]])  # its root's position is now known
+            later.slots = later.slots[1:]
         if reason:
             self.finish(self._output(reason))
         elif self.decoding.on_tokens:

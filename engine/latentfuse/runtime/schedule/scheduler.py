@@ -10,9 +10,10 @@ from latentfuse.runtime.execute.pressure import RowLimit, is_out_of_memory
 from latentfuse.runtime.execute.runner import Runner
 from latentfuse.runtime.execute.step import Step
 from latentfuse.runtime.kv.allocator import SlotAllocator
+from latentfuse.runtime.kv.sequence import SLOT_RUN
 from latentfuse.runtime.schedule.generate import Generate
 from latentfuse.runtime.schedule.request import Request
-from latentfuse.runtime.speculate.drafter import Verified
+from latentfuse.runtime.speculate.drafter import UnreadTree, Verified
 from latentfuse.runtime.speculate.policy import MAX_VERIFIED_ROWS, Speculator
 from latentfuse.runtime.tasks.timeline import Timeline
 
@@ -33,6 +34,7 @@ class Scheduler:
         self.waiting: deque[Request[Any]] = deque()
         self.running: list[Request[Any]] = []
         self._unread: tuple[Step, list[Generate]] | None = None
+        self._unread_drafts = False  # they decide the next positions, so only a step that the device drafts can follow
         # After a preemption no request joins those that run until one finishes. So the oldest, at worst alone in an
         # empty pool, always finishes.
         self._crowded = False
@@ -91,7 +93,8 @@ class Scheduler:
             self._unread = step, [request for request, _ in members if isinstance(request, Generate)]
         if speculator:
             speculator.launched(step, self._generations())
-        if not self.read_late or batch.drafted:  # drafts decide the next positions
+        self._unread_drafts = batch.drafted
+        if not self.read_late or (batch.drafted and not self._unread_trees()):
             self._accept()
         self._retire()
 
@@ -100,15 +103,28 @@ class Scheduler:
 
     def _draft(self, batch: Batch) -> Speculator | None:
         """Offer drafts to the batch. Returns the speculator if it tried."""
-        speculator = self.speculator
-        if speculator is None or len(self.running) > MAX_VERIFIED_ROWS // 2:
+        speculator, drafts = self.speculator, False
+        if speculator and len(self.running) <= MAX_VERIFIED_ROWS // 2:
+            rows = sum(request.rows_wanted() for request in self.running)
+            drafts = speculator.should_draft(rows, len(self._generations()), bool(self.waiting))
+        if not (speculator and drafts):
+            if self._unread_drafts:
+                self._accept()
             return None
-        rows = sum(request.rows_wanted() for request in self.running)
-        if not speculator.should_draft(rows, len(self._generations()), bool(self.waiting)):
-            return None
-        self._accept()
-        batch.drafts = speculator.draft({it: room for it in self._generations() if (room := it.draft_room)})
+        if self._unread and 2 * len(self.running) <= batch.room and (unread := self._unread_trees()):
+            batch.drafts, batch.ahead = speculator.draft_ahead(unread, self._unread[0], batch.room), True
+        else:
+            self._accept()
+            batch.drafts = speculator.draft({it: room for it in self._generations() if (room := it.draft_room)})
         return speculator
+
+    def _unread_trees(self) -> dict[Any, UnreadTree]:
+        """Every running request's, if the device can draft the next step by itself. Otherwise none."""
+        if not (self._unread and self.speculator and self.speculator.can_draft_ahead):
+            return {}
+        found = {it: part for it in self._generations() if (part := it.unread_tree(self._unread[0]))}
+        slots = len(found) * SLOT_RUN + min(MAX_VERIFIED_ROWS, self.max_rows)
+        return found if len(found) == len(self.running) and self.allocator.has_room(slots) else {}
 
     def _run(self, batch: Batch, members: list[tuple[Request[Any], int]], alternatives: int) -> Step | None:
         step = None
@@ -122,7 +138,7 @@ class Scheduler:
             request.rows_run += rows
             self._guard(request, request.launched, step)
         if step and batch.picks:
-            step.pick(batch.draws, alternatives)
+            step.pick(batch.draws, alternatives, batch.ahead)
             self._feedback.run(batch.rule_calls, step)
         return step
 

@@ -3,30 +3,36 @@
 from latentfuse.model.drafters import LoadedDrafter
 from latentfuse.runtime.execute.runner import Runner
 from latentfuse.runtime.speculate.combined import CombinedDrafter
-from latentfuse.runtime.speculate.draft_model import SCRATCH_SLOTS, DraftModel
-from latentfuse.runtime.speculate.drafter import Drafter
+from latentfuse.runtime.speculate.draft_model import SCRATCH_SLOTS
 from latentfuse.runtime.speculate.head import BlockRunner, Head
 from latentfuse.runtime.speculate.ngrams import NgramDrafter
+from latentfuse.runtime.speculate.policy import Speculator
 from latentfuse.runtime.speculate.small_model import SmallModel
 
 LAYER_BYTES = 54e6  # an H100 reads this many in the 18 microseconds that a layer costs beyond its weights
 
 
-def make_drafter(digits: frozenset[int], loaded: LoadedDrafter | None, runner: Runner) -> Drafter:
-    """N-grams, with the model that was given as a drafter if there is one. `runner` is the engine's."""
+def make_speculator(digits: frozenset[int], loaded: LoadedDrafter | None, runner: Runner, ahead: bool) -> Speculator:
+    """N-grams, with the drafter's model if there is one. `runner` is the engine's. `ahead` lets the device draft."""
     ngrams = NgramDrafter(digits)
-    if loaded is None:
-        return ngrams
-    slots, eager = runner.kv.shape[3] + SCRATCH_SLOTS, not runner.graph_rows
-    model: DraftModel
-    if loaded.head:
-        model, runner.points_read = (
-            Head(loaded.head, BlockRunner(loaded.head, loaded.ops, slots, eager)),
-            loaded.head.points,
-        )
-    else:
-        model = SmallModel(Runner(loaded.decoder, loaded.ops, slots, eager), runner.decoder.spec.vocabulary)
-    ours, theirs = (
-        it.weights.step_bytes + LAYER_BYTES * len(it.spec.layers) for it in (loaded.decoder, runner.decoder)
-    )
-    return CombinedDrafter(ngrams, model, ours / theirs)
+    model = _draft_model(loaded, runner) if loaded else None
+    drafter = CombinedDrafter(ngrams, model, _step_bytes(model.runner) / _step_bytes(runner)) if model else ngrams
+    # LongRoPE's rotation and the walks of recurrent states depend on positions that the host would not know.
+    if not ahead or runner.short_length or runner.state_slots:
+        return Speculator(drafter, runner.ops)
+    from latentfuse.runtime.speculate.ahead import DeviceDrafter
+
+    head = model if isinstance(model, Head) else None
+    return Speculator(drafter, runner.ops, DeviceDrafter(ngrams, head, runner.decoder.spec.vocabulary, runner.device))
+
+
+def _draft_model(loaded: LoadedDrafter, runner: Runner) -> Head | SmallModel:
+    pool = loaded.ops, runner.kv.shape[3] + SCRATCH_SLOTS, not runner.graph_rows
+    if loaded.head is None:
+        return SmallModel(Runner(loaded.decoder, *pool), runner.decoder.spec.vocabulary)
+    runner.points_read = loaded.head.points
+    return Head(loaded.head, BlockRunner(loaded.head, *pool))
+
+
+def _step_bytes(runner: Runner) -> float:
+    return runner.decoder.weights.step_bytes + LAYER_BYTES * len(runner.decoder.spec.layers)

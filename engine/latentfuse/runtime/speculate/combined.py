@@ -17,6 +17,7 @@ from latentfuse.runtime.speculate.tree import Followers, Path, Proposal, best_fi
 # Fitted to SmolLM2-135M's guesses at SmolLM2-1.7B's answers to the last questions of GSM8K and MATH.
 UNSEEN, UNGUESSED, OTHER = 0.8, 0.0005, 0.01
 LONG_BACKLOG = 32  # rows; more are an investment in the rest of the answer
+PATIENCE = 32  # steps without a pass, after which the model's cost is measured again
 
 
 def blend(seen: Followers, guessed: Followers) -> Followers:
@@ -80,9 +81,7 @@ class CombinedDrafter(Drafter):
         self.ngrams.forget()
         self._passes = Account(first=2.0)
         self._overall = Account(most=64.0, most_debt=64.0)  # it also pays for the long backlogs, and decides on them
-        # For a step that is not yet settled: the n-grams' own tree, and the prices of that step.
-        self._rivals: WeakKeyDictionary[Generation, tuple[set[Path], Prices]] = WeakKeyDictionary()
-        self._owed = 0.0  # in plain steps, for passes whose gains are not known yet
+        self._idle = 0  # steps since the last pass
 
     def follow(self, batch: Batch, step: Step) -> None:
         self.model.follow(batch, step)
@@ -94,7 +93,7 @@ class CombinedDrafter(Drafter):
             return None
         began = time.perf_counter()
         outlooks = {
-            generation: _Outlook(self.ngrams.chances(generation), forecast)
+            generation: _Outlook(self.ngrams.chances(generation, len(generation.token_ids)), forecast)
             for generation, forecast in self.model.forecasts(list(depths)).items()
             if self._affords(forecast.backlog, depths[generation], prices)
         }
@@ -109,17 +108,17 @@ class CombinedDrafter(Drafter):
             self.costs.record(step.rows, time.perf_counter() - step.began.host_time)
             cost = time.perf_counter() - started if self._timed else self.costs(backlog + rows)
             modelled, invested, room = modelled + cost, invested + cost * is_long, room - rows
-            self.most_nodes = self.model.most_nodes
+            self.most_nodes, self._idle = self.model.most_nodes, PATIENCE * is_long  # that said little of a short one
         spent = time.perf_counter() - began if self._timed else modelled
         self._overall.pay(-invested / prices.step, allowance=0.0)
-        self._owed += (spent - invested) / prices.step
-        if room == SCRATCH_SLOTS:
-            return None
-        floor = max(prices.least_chance, prices.row / prices.token)
-        for generation, outlook in outlooks.items():
-            rival = islice(best_first(outlook.seen, depths[generation], floor), self.ngrams.most_nodes)
-            self._rivals[generation] = {path for _, _, path in rival}, prices
-        return spent - invested
+        if room < SCRATCH_SLOTS:
+            return spent - invested
+        self._idle += 1
+        self._passes.pay(-spent / prices.step, allowance=0.0)
+        return None
+
+    def model_cost(self, rows: int) -> float | None:
+        return None if self._passes.in_debt else self.costs(rows) if self.costs else 0.0
 
     def _affords(self, backlog: int, room: int, prices: Prices) -> bool:
         """A long prompt is not read for the sake of a short answer, nor before the last ones have paid."""
@@ -134,28 +133,34 @@ class CombinedDrafter(Drafter):
         self, outlooks: Mapping[Generation, _Outlook], depths: Mapping[Generation, int], prices: Prices, room: int
     ) -> dict[Forecast, list[Path]]:
         wanted, rows, gain = {}, 0, 0.0
-        row_price, floor = self._row_cost() / prices.token, max(prices.least_chance, prices.row / prices.token)
+        on_trial = not self.costs or self._idle >= PATIENCE
+        row_price, floor = 0.0 if on_trial else self._row_cost() / prices.token, prices.usual_chance
         for generation, outlook in outlooks.items():
             paths, tokens = outlook.questions(self.model, depths[generation], floor, row_price)
             if paths and rows + outlook.forecast.rows(paths) <= room:
                 wanted[outlook.forecast], rows, gain = paths, rows + outlook.forecast.rows(paths), gain + tokens
-        return wanted if wanted and (not self.costs or gain * prices.token > self.costs(rows)) else {}
+        return wanted if wanted and (on_trial or gain * prices.token > self.costs(rows)) else {}
 
     def propose(self, generation: Generation, depth: int, least_chance: float) -> Iterator[Proposal]:
         if (outlook := self._outlooks.get(generation)) is None:
             return self.ngrams.propose(generation, depth, least_chance)
         return best_first(outlook.chances, depth, least_chance)
 
-    def settle(self, verified: Mapping[Generation, Verified]) -> None:
+    def settle(self, verified: Mapping[Generation, Verified], prices: Prices | None, cost: float | None) -> None:
         """The model has earned the tokens, and owes the rows, beyond those of the n-grams' own tree."""
-        saved, self._owed = -self._owed, 0.0
+        if prices is None or cost is None:
+            self._passes.rest()
+            self._overall.rest()
+            return
+        saved = -cost
         for generation, part in verified.items():
-            if generation in self._rivals:
-                (rival, prices), new = self._rivals.pop(generation), generation.token_ids[part.known :]
-                tokens = len(new) - 1 - sum(tuple(new[: end + 1]) in rival for end in range(len(new)))
-                saved += (tokens * prices.token - (len(part.tree) - len(rival)) * prices.row) / prices.step
-        for account in (self._passes, self._overall):
-            account.pay(saved) if saved else account.rest()
+            chances, new = self.ngrams.chances(generation, part.known), generation.token_ids[part.known :]
+            proposed = best_first(chances, self.ngrams.most_nodes, prices.usual_chance)
+            rival = {path for _, _, path in islice(proposed, self.ngrams.most_nodes)}
+            tokens = len(new) - 1 - sum(tuple(new[: end + 1]) in rival for end in range(len(new)))
+            saved += tokens * prices.token - (len(part.tree) - len(rival)) * prices.row
+        self._passes.pay(saved / prices.step)
+        self._overall.pay(saved / prices.step)
 
     def learn(self, running: Sequence[Generation], verified: Mapping[Generation, Verified]) -> None:
         self.ngrams.learn(running, verified)

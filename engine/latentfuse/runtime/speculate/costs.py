@@ -32,9 +32,14 @@ class StepCosts:
             self._clock,
         )
         self._measured = {size: it for size, it in self._measured.items() if self._clock - it[1] < STALE_STEPS}
-        self._sizes = sorted(self._measured)
-        self._seconds = [self._measured[size][0] for size in self._sizes]
-        for index in range(len(self._sizes) - 2, -1, -1):  # fewer rows never cost more
+        # A step is bound by memory or by arithmetic, so its cost is convex in its rows. What lies above is noise.
+        hull: list[tuple[int, float]] = []
+        for size, (cost, _) in sorted(self._measured.items()):
+            while len(hull) > 1 and _slope(hull[-2], hull[-1]) >= _slope(hull[-1], (size, cost)):
+                hull.pop()
+            hull.append((size, cost))
+        self._sizes, self._seconds = [size for size, _ in hull], [cost for _, cost in hull]
+        for index in range(len(hull) - 2, -1, -1):  # fewer rows never cost more
             self._seconds[index] = min(self._seconds[index : index + 2])
 
     def __call__(self, rows: int) -> float:
@@ -47,10 +52,15 @@ class StepCosts:
         return seconds[above - 1] + share * (seconds[above] - seconds[above - 1])
 
 
+def _slope(a: tuple[int, float], b: tuple[int, float]) -> float:
+    return (b[1] - a[1]) / (b[0] - a[0])
+
+
 class ModelledCosts:
     """A step's cost in plain steps, with no clock. The figures are an H100's, for Qwen3-8B's shape."""
 
     drafting = 0.18  # the host's work, during which the device idles
+    drafting_ahead = 0.02  # the device's search, in its place. This one is an estimate
 
     def __init__(self, bucket: Callable[[int], int], share: float = 1.0) -> None:
         """`share` is the cost of one row, for a model that is not the engine's own."""

@@ -28,9 +28,11 @@ class Forecast(Protocol):
 
 
 class DraftModel(Protocol):
-    runner: Runner
     most_nodes: int
     worth: float  # the tokens gained by asking it about a node that is reached, and of which n-grams know nothing
+
+    @property
+    def runner(self) -> Runner: ...
 
     def follow(self, batch: Batch, step: Step) -> None:
         """As `Drafter.follow`."""

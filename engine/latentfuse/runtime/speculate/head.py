@@ -11,7 +11,7 @@ from latentfuse.model.dflash import DFlashHead
 from latentfuse.runtime.execute.batch import Batch
 from latentfuse.runtime.execute.runner import Runner
 from latentfuse.runtime.execute.step import Step, to_device
-from latentfuse.runtime.speculate.draft_model import SCRATCH_SLOTS, DraftModel, Forecast, read_guesses
+from latentfuse.runtime.speculate.draft_model import SCRATCH_SLOTS, Forecast, read_guesses
 from latentfuse.runtime.speculate.drafter import Generation
 from latentfuse.runtime.speculate.tree import Followers, Path
 from latentfuse_kernels import Ops
@@ -47,15 +47,14 @@ class _Forecast:
         return self._block_size
 
 
-class Head(DraftModel):
+class Head:
     """It reads every row that the engine's model computes, and so sees vectors and edits as that model does."""
 
     most_nodes = 63
     worth = 5.0  # its answer covers the whole block below a node too
 
     def __init__(self, head: DFlashHead, runner: BlockRunner) -> None:
-        self.head, self._runner = head, runner
-        self.runner: Runner = runner
+        self.head, self.runner = head, runner
 
     def follow(self, batch: Batch, step: Step) -> None:
         head, ops, layout = self.head, self.runner.ops, replace(step.layout, rotations=None)
@@ -69,14 +68,17 @@ class Head(DraftModel):
 
     def run(self, wanted: Mapping[_Forecast, Sequence[Path]]) -> Step:
         batch, size = self.blocks([(forecast.table, forecast.last) for forecast in wanted]), self.head.block_size
-        ends = np.full(SCRATCH_SLOTS, -1, np.int32)
-        ends[: len(batch)] = batch.reach
-        to_device(ends, self.runner.device, self._runner.block_ends)
-        step = self.runner.run(batch)
+        step = self.launch(batch)
         guesses = read_guesses(step, step.logits.shape[1])
         for index, forecast in enumerate(wanted):
             forecast.guesses = guesses[index * (size - 1) :][: size - 1]
         return step
+
+    def launch(self, batch: Batch) -> Step:
+        ends = np.full(SCRATCH_SLOTS, -1, np.int32)
+        ends[: len(batch)] = batch.reach
+        to_device(ends, self.runner.device, self.runner.block_ends)
+        return self.runner.run(batch)
 
     def blocks(self, sequences: Sequence[tuple[Ints, int]]) -> Batch:
         """A block for each sequence, which is given as its slots and its last token."""

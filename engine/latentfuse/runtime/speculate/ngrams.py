@@ -1,7 +1,9 @@
 """Guesses at the next tokens, from n-grams of what the model has read, written and predicted."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from latentfuse.runtime.speculate.drafter import Drafter, Generation, Topic, Verified
@@ -9,6 +11,8 @@ from latentfuse.runtime.speculate.tree import ROOT, Followers, Path, Proposal, b
 
 # The latest tokens, and the same with each number as one mark, so that a phrase matches whatever its figures.
 History = tuple[tuple[int, ...], tuple[int, ...]]
+# Entries that were filed in: by their mark and n-gram, their source's weight and their followers.
+Changes = dict[tuple[int, tuple[int, ...]], tuple[float, Followers]]
 
 RUN_ENTRIES = 400_000
 QUESTION_ENTRIES = 40_000
@@ -43,6 +47,11 @@ SOURCES = (
 )
 
 
+def strength(likeliest: Any, mass: Any) -> Any:
+    """What each count of an entry weighs. An entry counts for more the more it has seen, and the more that agrees."""
+    return likeliest / mass**1.5
+
+
 class Index:
     """Followers by n-gram. It keeps a new and an old table, and drops the old one when the new one is full."""
 
@@ -54,7 +63,7 @@ class Index:
     def __len__(self) -> int:
         return len(self.new) + len(self.old)
 
-    def add(self, key: int, followers: Followers) -> None:
+    def add(self, key: int, followers: Followers) -> Followers:
         known = self.new.get(key)
         if known is None:
             if len(self.new) >= self._limit:
@@ -64,6 +73,7 @@ class Index:
             known[token] = known.get(token, 0.0) + weight
         while len(known) > MAX_FOLLOWERS:
             del known[min(known, key=known.__getitem__)]
+        return known
 
 
 @dataclass
@@ -71,6 +81,7 @@ class Notes:
     """What a generation drafts from: its question's own index, and that of the whole run."""
 
     run: Index
+    number: int  # the question's, which tells its n-grams from all others on a device. The run's is 0
     question: Index = field(default_factory=lambda: Index(QUESTION_ENTRIES))
     read: set[int] = field(default_factory=set)  # hashes of the prompts' n-grams, so that siblings file each once
 
@@ -80,22 +91,30 @@ class NgramDrafter(Drafter):
 
     def __init__(self, digits: frozenset[int] = frozenset()) -> None:
         """`digits` are the tokens that numbers are written with."""
-        self._digits = digits
+        self.digits = digits
+        self.changes: Changes | None = None  # kept only for a device that has a copy of the indexes
         self._notes: WeakKeyDictionary[Topic, Notes] = WeakKeyDictionary()
         self._matchers: WeakKeyDictionary[Generation, Matcher] = WeakKeyDictionary()
         self.forget()
 
     def forget(self) -> None:
-        self._run = Index(RUN_ENTRIES)
+        self._run, self._questions = Index(RUN_ENTRIES), itertools.count(1)
+
+    def matcher(self, generation: Generation) -> "Matcher":
+        if (matcher := self._matchers.get(generation)) is None:
+            notes = self._notes.setdefault(generation.topic, Notes(self._run, next(self._questions)))
+            matcher = Matcher(notes, generation.prompt.token_ids(), self.digits, self.changes)
+            self._matchers[generation] = matcher
+        return matcher
 
     def propose(self, generation: Generation, depth: int, least_chance: float) -> Iterator[Proposal]:
-        return best_first(self.chances(generation), depth, least_chance)
+        return best_first(self.chances(generation, len(generation.token_ids)), depth, least_chance)
 
-    def chances(self, generation: Generation) -> Callable[[Path], Followers]:
-        """For the token after a path below the generation's last token. Ask for a path's parent before the path."""
+    def chances(self, generation: Generation, known: int) -> Callable[[Path], Followers]:
+        """For the token after a path below the generation's first `known` tokens. Ask for a path's parent first."""
         if (matcher := self._matchers.get(generation)) is None:
             return lambda path: {}
-        histories = {Path(): matcher.history(generation.token_ids, len(generation.token_ids))}
+        histories = {Path(): matcher.history(generation.token_ids, known)}
 
         def after(path: Path) -> Followers:
             if path:
@@ -106,10 +125,7 @@ class NgramDrafter(Drafter):
 
     def learn(self, running: Sequence[Generation], verified: Mapping[Generation, Verified]) -> None:
         for generation in running:
-            if (matcher := self._matchers.get(generation)) is None:
-                notes = self._notes.setdefault(generation.topic, Notes(self._run))
-                matcher = self._matchers[generation] = Matcher(notes, generation.prompt.token_ids(), self._digits)
-            matcher.catch_up(generation.token_ids)
+            self.matcher(generation).catch_up(generation.token_ids)
         for generation, part in verified.items():
             if matcher := self._matchers.get(generation):
                 matcher.file_predictions(generation.token_ids, part)
@@ -118,8 +134,12 @@ class NgramDrafter(Drafter):
 class Matcher:
     """Follows one generation: it files what it sees in the notes, and finds what followed its latest tokens."""
 
-    def __init__(self, notes: Notes, prompt: list[int], digits: frozenset[int]) -> None:
-        self._prompt, self._digits = prompt[-PROMPT_TOKENS:], digits
+    def __init__(self, notes: Notes, prompt: list[int], digits: frozenset[int], changes: Changes | None) -> None:
+        self._prompt, self._digits, self._changes = prompt[-PROMPT_TOKENS:], digits, changes
+        self.marks = [
+            ((0 if source.whole_run else notes.number) * len(SOURCES) + number) % 2**31
+            for number, source in enumerate(SOURCES)
+        ]
         # For each source: its index, which half of a history it reads, where that n-gram starts, and its weight.
         self._sources = [
             (notes.run if source.whole_run else notes.question, source.masks_numbers, -source.order, source.weight)
@@ -174,8 +194,10 @@ class Matcher:
 
     def _file(self, sources: list[int], history: History, followers: Followers) -> None:
         for number in sources:
-            index, masked, start, _ = self._sources[number]
-            index.add(hash((number, history[masked][start:])), followers)
+            index, masked, start, weight = self._sources[number]
+            known = index.add(hash((number, ngram := history[masked][start:])), followers)
+            if self._changes is not None:
+                self._changes[self.marks[number], ngram] = weight, known
 
     def predict(self, history: History) -> Followers:
         """The next token's chances, from the sources' votes. One more vote stands for any other token."""
@@ -185,8 +207,7 @@ class Matcher:
             key = hash((number, history[masked][start:]))
             if followers := index.new.get(key) or index.old.get(key):
                 mass = sum(followers.values())
-                # A source counts for more the more it has seen, and the more that agrees.
-                weight *= max(followers.values()) / mass**1.5
+                weight *= strength(max(followers.values()), mass)
                 if weight * mass > 0.02 * total:
                     total += weight * mass
                     for token, count in followers.items():

@@ -8,7 +8,7 @@ import numpy as np
 from latentfuse.runtime.execute.batch import Batch
 from latentfuse.runtime.execute.runner import Runner
 from latentfuse.runtime.execute.step import Step
-from latentfuse.runtime.speculate.draft_model import DraftModel, Forecast, read_guesses
+from latentfuse.runtime.speculate.draft_model import Forecast, read_guesses
 from latentfuse.runtime.speculate.drafter import Generation
 from latentfuse.runtime.speculate.tree import Followers, Path
 from latentfuse_kernels.arguments import Ints
@@ -30,7 +30,7 @@ class _Forecast:
         return len(paths)
 
 
-class SmallModel(DraftModel):
+class SmallModel:
     """It reads a sequence's tokens alone: a vector is in the engine's model's own space, and is skipped.
 
     It computes a position only when a draft needs it, so prompts that are only scored cost it nothing.

@@ -28,7 +28,7 @@ def best_first(chances: Callable[[Path], Followers], depth: int, floor: float) -
 
 @dataclass
 class Tree:
-    """Draft tokens in depth-first order. The root is the last accepted token."""
+    """Draft tokens, with parents before their children. The root is the last accepted token."""
 
     tokens: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
@@ -36,7 +36,7 @@ class Tree:
 
     @classmethod
     def of(cls, nodes: Sequence[tuple[int, int]]) -> "Tree":
-        """From (parent, token) pairs in which a parent comes before its children."""
+        """In depth-first order, from (parent, token) pairs in which a parent comes before its children."""
         children: dict[int, list[int]] = {}
         for index, (parent, _) in enumerate(nodes):
             children.setdefault(parent, []).append(index)
@@ -52,6 +52,14 @@ class Tree:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    @property
+    def depth(self) -> int:
+        return max(self.depths, default=0)
+
+    def read(self) -> "Tree":
+        """As for a tree that a GPU has drafted."""
+        return self
 
     def child(self, node: int, token: int) -> int | None:
         return next(

@@ -51,7 +51,7 @@ def test_divergence_on_latents(figures):
 
     def results(engine, head, rows):
         scores = engine.score(head, rows, logits=True)
-        return scores.logits, scores.confidence.mean(1), engine.gradient(head, rows[:2])[1].flatten(1)
+        return scores.logits, scores.confidence, engine.gradient(head, rows[:2])[1].flatten(1)
 
     def measure():
         exact, found = load("360M", None, dtype="float32"), {}

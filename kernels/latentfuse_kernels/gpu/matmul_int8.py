@@ -100,7 +100,7 @@ def matmul(
     """As matmul.py's, which with no `out` is `partial`. A gated product also fills `quantised`, in runs of a turn."""
     m, n, k, run = len(x.whole if rows is None else rows), len(weight), weight.data[0].numel(), x.run
     count = segments(n, k, target) if out is None and run == TURN.value else 1
-    block_m = min(max(16, triton.next_power_of_2(m)), 128 if run > TURN.value else 64)
+    block_m = min(max(16, triton.next_power_of_2(m)), 128 if run > TURN.value and rows is None else 64)
     block_n, parts = 128 if activation or m > 64 else 64, count if m <= 256 else 1
     step = max(run, 128)
     if out is None:

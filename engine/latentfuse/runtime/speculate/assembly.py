@@ -19,7 +19,7 @@ def make_speculator(digits: frozenset[int], loaded: LoadedDrafter | None, runner
     drafter = CombinedDrafter(ngrams, model, _step_bytes(model.runner) / _step_bytes(runner)) if model else ngrams
     # LongRoPE's rotation and the walks of recurrent states depend on positions that the host would not know.
     if not ahead or runner.short_length or runner.state_slots:
-        return Speculator(drafter, runner.ops)
+        return Speculator(drafter, runner.ops, repeats_drafts=bool(runner.state_slots))
     from latentfuse.runtime.speculate.ahead import DeviceDrafter
 
     head = model if isinstance(model, Head) else None

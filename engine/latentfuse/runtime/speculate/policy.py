@@ -40,9 +40,12 @@ class Speculator:
     then stay within the sizes that round alike, do not hasten a waiting request's turn, and are not sized by a clock.
     """
 
-    def __init__(self, drafter: Drafter, ops: Ops, on_device: "DeviceDrafter | None" = None) -> None:
+    def __init__(
+        self, drafter: Drafter, ops: Ops, on_device: "DeviceDrafter | None" = None, repeats_drafts: bool = False
+    ) -> None:
+        """With `repeats_drafts`, as under recurrent states, the next step also has the rows that were accepted."""
         self.drafter, self.on_device, self._invariant = drafter, on_device, ops.invariant_rows is None
-        self._max_rows = ops.invariant_rows or MAX_VERIFIED_ROWS
+        self._max_rows = ops.invariant_rows // (1 + repeats_drafts) if ops.invariant_rows else MAX_VERIFIED_ROWS
         self.costs: Any = costs_for(ops)
         self._unlearnt: WeakKeyDictionary[Generation, Verified] = WeakKeyDictionary()  # or it would keep KV alive
         self.restart()

@@ -1,6 +1,8 @@
 """Engine tests run on the GPU where there is one. Without one, Triton's kernels run in its interpreter."""
 
 import os
+import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +11,15 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores the Ctrl-C that tests send
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    slow = tuple(Path(__file__).with_name("slow.txt").read_text().splitlines())
+    for item in items:
+        if item.nodeid.startswith(slow):
+            item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):

@@ -98,6 +98,10 @@ def check_drafters(left, reference):
     assert left.output.token_ids == tiny.greedy(reference, tiny.tokenizer().encode("The three largest planets are"), 32)
 
 
+def check_int8(left, reference):
+    assert left.engine.describe()["quantize"] == "int8" and len(left.output.token_ids) == 8
+
+
 # What each page's examples must leave behind.
 RESULTS = {
     "README.md": check_readme,
@@ -107,6 +111,7 @@ RESULTS = {
     "latentevolve.md": check_latentevolve,
     "profiling.md": check_profiling,
     "drafters.md": check_drafters,
+    "int8.md": check_int8,
     "taps.md": check_taps,
     "files.md": check_files,
     "latents.md": check_latents,

@@ -110,8 +110,8 @@ class EngineSettings(Options):
         metavar="ID_OR_FOLDER",
     )
     dtype: str = setting("auto", "the weights' type", choices=("auto", "bfloat16", "float16", "float32"))
-    quantize: str | None = setting(None, "quantise the weights as they load, for speed", choices=("int8",))
     device: str = setting("auto", "auto, cpu, cuda or cuda:N", metavar="DEVICE")
+    quantize: str | None = setting(None, "quantise the weights as they load, for speed", choices=("int8",))
     kv_tokens: int | None = setting(None, "the KV pool's size; by default, from free memory", least=1)
     speculate: bool = setting(True, "lossless speculative decoding")
     drafter: str | None = setting(None, "a small model or a DFlash head, for speed", metavar="ID_OR_FOLDER")

@@ -63,6 +63,7 @@ class Bench:
                 if self.device == "cpu":
                     model, _ = folder, model.save_pretrained(folder)
                 self._kept[key] = Engine(model, device=self.device, tokenizer=word_tokenizer(), **options)
+            self._kept[key].checkpoint.ops.spared_rows = 2**31  # sparing the last MLP would flatter so few layers
         return self._kept[key]
 
     def solve(self, engine, method="cot", prompt=PROMPT, answer=ANSWER, count=1, **settings):

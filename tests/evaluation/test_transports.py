@@ -6,6 +6,7 @@ import secrets
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from importlib.util import find_spec
@@ -95,3 +96,16 @@ def test_each_worker_gets_a_share_of_eight_cores(monkeypatch, workers, asked, th
     monkeypatch.setattr(processes, "cores", lambda: 8)
     monkeypatch.setenv("OMP_NUM_THREADS", asked)
     assert processes.Processes("cpu", workers).environment(0)["OMP_NUM_THREADS"] == threads
+
+
+def test_ctrl_c_that_another_thread_takes_waits_for_a_starting_worker():
+    sent, finished = threading.Event(), False
+    thread = threading.Thread(target=lambda: (sent.wait(), signal.raise_signal(signal.SIGINT)))
+    thread.start()
+    with pytest.raises(KeyboardInterrupt), processes._inherited({}):
+        sent.set()
+        thread.join()
+        signal.pthread_sigmask(signal.SIG_BLOCK, [])  # runs the handlers that are due
+        finished = True
+    assert finished
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

@@ -7,8 +7,9 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -119,14 +120,27 @@ def _inherited(variables: dict[str, str]) -> Iterator[None]:
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     resource_tracker.ensure_running()  # starting it would let Ctrl-C through again
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
-        yield
+        with _ctrl_c_held():
+            yield
     finally:
         for name in variables:
             del os.environ[name]
         os.environ.update(before)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+@contextmanager
+def _ctrl_c_held() -> Iterator[None]:
+    """A child inherits this thread's mask. Other threads still take the signal, so Python's handler must wait too."""
+    pressed: list[int] = []
+    with ExitStack() as afterwards:
+        afterwards.callback(lambda: pressed and signal.raise_signal(signal.SIGINT))
+        if threading.current_thread() is threading.main_thread():  # the only one that a handler interrupts
+            handler = signal.signal(signal.SIGINT, lambda number, _: pressed.append(number))
+            afterwards.callback(signal.signal, signal.SIGINT, handler)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        afterwards.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        yield
 
 
 def _serve(calls: Connection, replies: Connection) -> None:

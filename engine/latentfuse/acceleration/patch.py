@@ -34,10 +34,14 @@ logger = logging.getLogger("latentfuse")
 
 
 def accelerate(model: AnyModel, memory_gib: float | None = None, *, quantize: str | None = None) -> AnyModel:
-    """Speed up a transformers model in place, and return it. `model.acceleration` counts its calls and can undo it.
+    """Speed up a transformers model in place, and return it.
 
-    `memory_gib` bounds what is kept between calls; by default, a quarter of the memory that is free.
-    With `quantize="int8"`, whole prompts and `generate` run on an int8 copy of the layers.
+    Calls that the engine cannot reproduce go to transformers. `model.acceleration` counts both kinds.
+
+    Args:
+        model: A loaded transformers model, with any adapters merged.
+        memory_gib: The most memory to keep between calls. The default is a quarter of what is free.
+        quantize: With `"int8"`, whole prompts and `generate` run on an int8 copy of the layers.
     """
     require_format(quantize)
     given: Any = model
@@ -58,7 +62,14 @@ class _Thread(threading.local):
 
 
 class Acceleration(Usage):
-    """`calls` were accelerated. `fallbacks` counts the others by reason."""
+    """The link between a model and the engine, which `accelerate` stores as `model.acceleration`.
+
+    Attributes:
+        calls: The number of calls that were accelerated.
+        fallbacks: The calls that went to transformers, counted by reason. Each reason is also logged once.
+        reused_positions: The input positions of accelerated calls that were found in the cache.
+        computed_positions: The input positions that had to be computed.
+    """
 
     def __init__(self, model: Any, memory_gib: float | None, quantize: str | None) -> None:
         self.calls = 0

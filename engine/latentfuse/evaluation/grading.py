@@ -15,13 +15,24 @@ Status = Literal["answered", "unparsed", "truncated", "timeout"]
 
 @dataclass(frozen=True)
 class Grade:
+    """The verdict on one response.
+
+    Attributes:
+        answer: The final answer that was found in it, if any.
+        correct: Whether that matches the gold answer, or None if there is no gold answer.
+        status: `"answered"`, or why there may be no verdict: `"unparsed"`, `"truncated"` or `"timeout"`.
+    """
+
     answer: str | None
-    correct: bool | None  # None where there is no gold answer
+    correct: bool | None
     status: Status
 
 
 def grade(problem: Problem, response: str, finish_reason: str = "stop") -> Grade:
-    """A response cut off by the token cap is truncated, and is right only if it had already stated its answer."""
+    """Find the final answer in a response, and compare it with the problem's gold answer.
+
+    Pass the solution's `finish_reason`: a response that was cut off is right only if it had already stated its answer.
+    """
     text = reply(response)
     cut_off = finish_reason == "length" or text is None
     answer = final_answer(response, problem.choices, cut_off=cut_off, question=problem.text, like=problem.gold)

@@ -26,7 +26,8 @@ class DataSettings(Options):
 
     dataset: str | None = setting(
         None,
-        "a JSONL, JSON, CSV, TSV or Parquet file, a folder of them, or a benchmark's name; or several, with commas",
+        "a JSONL, JSON, CSV, TSV or Parquet file, a folder of them, or a benchmark's name; or several, with commas "
+        "(default: eight bundled word problems)",
         metavar="FILE_OR_NAME",
     )
     range: str | None = setting(None, "only these positions, counted from 0, without STOP", metavar="START:STOP")
@@ -67,12 +68,12 @@ class DataSettings(Options):
 class PromptSettings(Options):
     """Prompt"""  # the fields of Question that a run sets
 
-    instruction: str | None = setting(None, "follows each question, in place of the request for steps and a box")
+    instruction: str | None = setting(None, "the text after each question (default: a request for steps and a box)")
     system: str | None = setting(None, "the system prompt")
     thinking: bool = setting(False, "thinking mode, in chat templates that have one, such as Qwen3's")
-    max_new_tokens: int = setting(512, "the cap on an answer's length", least=1)
+    max_new_tokens: int = setting(512, "the most tokens that an answer may have", least=1)
     seed: int = setting(0, "the seed of all noise and sampling")
-    temperature: float = setting(0.0, "of every answer, unless its method has its own; 0 is greedy", least=0)
+    temperature: float = setting(0.0, "the sampling temperature, unless a method has its own; 0 is greedy", least=0)
     top_p: float = setting(1.0, "the probability mass that is sampled from", above=0, most=1)
     top_k: int = setting(0, "the likeliest tokens that are sampled from; 0 for all", least=0)
     min_p: float = setting(0.0, "leave out tokens below this share of the likeliest's probability", least=0, most=1)
@@ -114,9 +115,9 @@ class EngineSettings(Options):
     quantize: str | None = setting(None, "quantise the weights as they load, for speed", choices=("int8",))
     kv_tokens: int | None = setting(None, "the KV pool's size; by default, from free memory", least=1)
     speculate: bool = setting(True, "lossless speculative decoding")
-    drafter: str | None = setting(None, "a small model or a DFlash head, for speed", metavar="ID_OR_FOLDER")
+    drafter: str | None = setting(None, "a small model or a DFlash head that drafts tokens", metavar="ID_OR_FOLDER")
     batch_invariant: bool = setting(True, "answers that do not depend on the rest of the batch")
-    enforce_eager: bool = setting(False, "no CUDA graphs")
+    enforce_eager: bool = setting(False, "launch each kernel by itself, without captured graphs")
     gpu_memory_utilization: float = setting(0.9, "the share of a GPU's memory to use", above=0, most=1)
 
     def __post_init__(self) -> None:

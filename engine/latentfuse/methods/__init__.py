@@ -72,7 +72,7 @@ def import_object(name: str) -> Any:
 
 
 def method_class(name: str) -> type:
-    """A method by its name in METHODS, or as `their.module:Class`."""
+    """Return a method's class, given its name on the command line or `your.module:Class`."""
     if name in METHODS:
         return METHODS[name]
     if ":" not in name:

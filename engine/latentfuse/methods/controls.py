@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Placeholders(ThoughtSettings):
-    """LTPO's prompt, with zero steps."""
+    """A control for LTPO, which answers from LTPO's prompt without moving the latents."""
 
     async def solve(self, question: Question, model: Model) -> Solution:
         thoughts = self.lay_out(question, model)
@@ -24,12 +24,12 @@ class Placeholders(ThoughtSettings):
 
 @dataclass(frozen=True)
 class RandomLatents(Placeholders):
-    """LTPO's prompt, with noise that is never scored.
+    """A control for LTPO, which adds random noise to the latents and never scores them.
 
-    LTPO's steps add up to noise of deviation `lr * R * sqrt(sum(sigma_t ** -2))`.
+    LTPO's steps add up to noise of deviation `lr * R * sqrt(sum(sigma_t ** -2))`, where R is its reward.
     """
 
-    deviation: float = setting(0.25, "of the noise, absolute; LTPO's defaults reach this at a reward of 4.5", least=0)
+    deviation: float = setting(0.25, "the noise's standard deviation; the default matches LTPO's steps", least=0)
 
     async def solve(self, question: Question, model: Model) -> Solution:
         thoughts = self.lay_out(question, model)

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class CoT:
+    """Chain of thought: one ordinary answer, which is the baseline for the other methods."""
+
     async def solve(self, question: Question, model: Model) -> Solution:
         prompt = model.chat.ask(question)
         return Solution(await model.generate(prompt, max_new_tokens=question.max_new_tokens, final=True))

@@ -25,7 +25,7 @@ SOLVER = "You are the solver. Use the plan where it helps, and solve the problem
 
 @dataclass(frozen=True)
 class LatentMAS(Settings):
-    """A planner, a critic and a refiner each take latent steps. A solver then answers."""
+    """A planner, a critic and a refiner think in hidden states on one growing context. A solver then answers."""
 
     steps: int = setting(10, "latent steps for each of the three agents", least=0, most=10_000)
     realign: bool = setting(False, "map a hidden state to the embeddings' space by ridge regression")

@@ -36,7 +36,7 @@ class LatentSearch(ThoughtSettings):
     top_k: int = setting(10, "likeliest tokens that confidence is measured on", least=1)
     keep: str = setting("best", "which step's latents to answer from", choices=("best", "last"))
     threshold: float | None = setting(None, "stop once a step's reward reaches this", above=-math.inf)
-    reward: Callable[[Scores], Tensor] | None = setting(None, "a function from Scores to [G]; default: confidence")
+    reward: Callable[[Scores], Tensor] | None = setting(None, "maps Scores to rewards, in place of confidence")
 
     def moves(self, thoughts: Thoughts) -> AsyncGenerator[Move, None]:
         raise NotImplementedError
@@ -77,7 +77,10 @@ class LatentSearch(ThoughtSettings):
 
 @dataclass(frozen=True)
 class LTPO(LatentSearch):
-    """The paper's estimator: one perturbation a step, with no baseline. Its sizes are absolute."""
+    """Latent Thought Policy Optimization: moves a few latent tokens to raise the model's confidence, then answers.
+
+    Each step scores one random perturbation, with no baseline, as in the paper. `sigma` and `lr` are absolute sizes.
+    """
 
     sigma: float = setting(4.0, "deviation of the first perturbation", above=0)
     decay: float = setting(0.9, "factor on sigma after each step", above=0, most=1)
@@ -99,11 +102,11 @@ class LTPO(LatentSearch):
 
 @dataclass(frozen=True)
 class LTPOGroup(LatentSearch):
-    """A group of perturbations a step, scored in one pass and weighted by their normalised rewards."""
+    """LTPO with a group of perturbations in each step, scored in one pass and weighted by their normalised rewards."""
 
-    group: int = setting(8, "candidates a step, G", least=2, most=4096)
+    group: int = setting(8, "candidates in each step, G", least=2, most=4096)
     sigma: float = setting(1.6, "deviation of a perturbation, in units of the embeddings' RMS", above=0)
-    lr: float = setting(1.6, "step size, in the same unit", least=0)
+    lr: float = setting(1.6, "step size, in the same units as sigma", least=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class LTPOGradient(LatentSearch):
-    """Adam on the reward's exact gradient. A custom reward must be differentiable."""
+    """LTPO with Adam on the exact gradient of the reward. A reward of your own must be differentiable."""
 
     lr: float = setting(0.16, "step size, in units of the embeddings' RMS", least=0)
 

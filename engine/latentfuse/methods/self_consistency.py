@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SelfConsistency(Settings):
+    """Samples several answers from one prefill, and returns one whose final answer has the most votes."""
+
     samples: int = setting(8, "answers that vote", least=1, most=16_384)
     temperature: float = setting(0.7, "sampling temperature", least=0)
     top_p: float = setting(0.95, "probability mass that is sampled from", above=0, most=1)

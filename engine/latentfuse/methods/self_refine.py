@@ -17,8 +17,10 @@ REVISE = "Now answer the question again, putting right whatever you found."
 
 @dataclass(frozen=True)
 class SelfRefine(Settings):
-    rounds: int = setting(1, "critiques and revisions at most; an unchanged answer ends them", least=1, most=1000)
-    critique_tokens: int = setting(256, "the cap on a critique", least=1)
+    """Answers, criticises that answer and revises it, until a revision changes nothing or the context is full."""
+
+    rounds: int = setting(1, "the most rounds of critique and revision", least=1, most=1000)
+    critique_tokens: int = setting(256, "the most tokens in a critique", least=1)
 
     async def solve(self, question: Question, model: Model) -> Solution:
         chat, cap = model.chat, question.max_new_tokens

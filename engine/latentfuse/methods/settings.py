@@ -23,9 +23,18 @@ def setting(
     metavar: str | None = None,
     added: bool = False,
 ) -> Any:
-    """`metavar` stands for the value in the command line's help.
+    """Declare a field of a `Settings` dataclass, with its help and the values that it may take.
 
-    A run's record leaves out an `added` setting while it has its default, so runs from before it existed resume.
+    Args:
+        default: Its value unless another is given.
+        help: What it means. One `--set key=value` goes to several methods only if they give the key the same help.
+        least: The smallest value allowed.
+        above: A value that it must exceed.
+        most: The largest value allowed.
+        below: A value that it must stay under.
+        choices: The only values allowed.
+        metavar: The word that stands for its value in the command line's help.
+        added: Leave it out of a run's record while it has its default, so that runs from before it existed resume.
     """
     bounds = {words: it for words, it in zip(_HOLDS, (least, above, most, below), strict=True) if it is not None}
     metadata = {"help": help, "bounds": bounds, "choices": choices, "metavar": metavar, "added": added}
@@ -44,7 +53,7 @@ def _is_finite(value: object) -> bool:
 
 
 class Settings:
-    """Base of frozen dataclasses whose fields are `setting`s."""
+    """The base of a method's frozen dataclass. It checks each field against the bounds that `setting` gave it."""
 
     def __post_init__(self) -> None:
         for declared in fields(self):  # type: ignore[arg-type]

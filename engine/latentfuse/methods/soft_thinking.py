@@ -16,11 +16,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SoftThinking(Settings):
-    """Soft steps, then ordinary text. The response shows the token that each soft step chose."""
+    """Feeds back a mix of the likeliest tokens' embeddings for the first steps, and then writes ordinary text.
 
-    steps: int | None = setting(64, "soft steps at most, within the token cap; none is the paper's", least=0)
+    The response shows the token that each soft step chose.
+    """
+
+    steps: int | None = setting(64, "the most soft steps; none sets no limit, as in the paper", least=0)
     top_k: int = setting(10, "likeliest tokens in a mix", least=1)
-    temperature: float = setting(0.6, "of the mix's weights", above=0)
+    temperature: float = setting(0.6, "the temperature of the mix's weights", above=0)
     cold_entropy: float = setting(0.01, "a step is cold if its entropy is below this", least=0, added=True)
     cold_steps: int = setting(256, "this many cold steps in a row end the soft steps", least=1, added=True)
 

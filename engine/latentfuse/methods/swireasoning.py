@@ -20,13 +20,13 @@ CONCLUDE = "\n\nSo the final answer is"
 
 @dataclass(frozen=True)
 class SwiReasoning(Settings):
-    """Switches between soft and ordinary steps by entropy. Every step emits a token."""
+    """Feeds back a mix of embeddings while entropy is high, and switches to ordinary tokens when it falls."""
 
-    window: int = setting(512, "ordinary steps at least, before it turns soft again", least=1)
-    alpha: float = setting(1.0, "the mix's share beside <think> at a switch to soft, at first", least=0, most=1)
-    beta: float = setting(0.7, "the mix's share beside </think> at a switch to ordinary, at first", least=0, most=1)
-    switches: int | None = setting(None, "C: from this many switches on, it is pressed to conclude", least=1)
-    answer_tokens: int = setting(32, "left for the final answer after more than 2C switches", least=1)
+    window: int = setting(512, "the fewest ordinary steps before it turns soft again", least=1)
+    alpha: float = setting(1.0, "the mix's initial weight at a switch to soft steps", least=0, most=1)
+    beta: float = setting(0.7, "the mix's initial weight at a switch to ordinary steps", least=0, most=1)
+    switches: int | None = setting(None, "after this many switches, the model is pressed to conclude", least=1)
+    answer_tokens: int = setting(32, "tokens left for the final answer once it is forced", least=1)
 
     async def solve(self, question: Question, model: Model) -> Solution:
         chat, cap = model.chat, question.max_new_tokens

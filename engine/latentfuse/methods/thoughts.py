@@ -26,15 +26,25 @@ def thought_turns(question: Question, chat: Chat) -> list[Message]:
 
 @dataclass(frozen=True)
 class Thoughts:
+    """LTPO's prompt for one question, with K latent tokens at the end of the user's turn.
+
+    Attributes:
+        head: The context before the latents.
+        start: The `[K, hidden]` fp32 vectors that the latents start as.
+        tail: The ids after the latents, with which the chat template ends the turn.
+        after: The `[1, hidden]` embedding of the first of those ids.
+    """
+
     question: Question
     model: Model
-    head: Context  # the text before the latents
-    start: Tensor  # [K, hidden] fp32: the placeholder's embedding
-    tail: list[int]  # the template's end of the turn
-    after: Tensor  # [1, hidden]: the embedding of the first token after the latents
+    head: Context
+    start: Tensor
+    tail: list[int]
+    after: Tensor
 
     @classmethod
     def lay_out(cls, question: Question, model: Model, count: int, placeholder: str | None = PLACEHOLDER) -> Thoughts:
+        """Build the prompt around `count` latents, which start as the embeddings of `placeholder`."""
         chat = model.chat
         ids = [chat.placeholder] if placeholder is None else chat.encode(placeholder)
         if not ids:
@@ -44,12 +54,13 @@ class Thoughts:
         return cls(question, model, model.context(head), vectors[:count], tail, vectors[count:])
 
     def rows(self, candidates: Tensor) -> Tensor:
-        """[G, K, hidden] to the [G, K + 1, hidden] rows that the reward is measured on."""
+        """Append `after` to `[G, K, hidden]` candidates, giving the rows on which LTPO measures its reward."""
         import torch
 
         return torch.cat([candidates, self.after.expand(len(candidates), -1, -1)], dim=1)
 
     async def answer(self, latents: Tensor) -> Output:
+        """Generate the method's answer, with these `[K, hidden]` latents in the prompt."""
         cap = self.question.max_new_tokens
         return await self.model.generate(self.head, latents, self.tail, max_new_tokens=cap, final=True)
 

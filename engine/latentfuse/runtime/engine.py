@@ -47,6 +47,18 @@ class WaveMethod(Protocol):
 
 
 class Engine:
+    """Runs one model on one device, and batches every call that is made on it.
+
+    A prompt can be raw text, token ids, `[n, hidden]` vectors or a `Context`. Calls block until they are done, and
+    several threads may share an engine.
+
+    Attributes:
+        chat: The model's tokenizer and chat template, as a `Chat`.
+        device: The device that the model runs on.
+        dtype: The type of the KV cache, and of the weights unless they are quantised.
+        startup: The seconds spent on `load`, and after `warm_up` on `compile` and `capture`.
+    """
+
     @torch.inference_mode(False)  # or its buffers could only ever be written in inference mode
     def __init__(
         self,
@@ -63,10 +75,24 @@ class Engine:
         enforce_eager: bool = False,
         gpu_memory_utilization: float = 0.9,
     ) -> None:
-        """`model` is a hub id or a folder, of a model or a LoRA adapter, or a loaded model, whose weights are shared.
+        """Load a model, and set aside a pool of memory for its KV cache.
 
-        With `quantize="int8"`, the engine makes an int8 copy of the weights as it reads them.
-        `drafter` is the hub id or folder of a small model with the same tokenizer, or of a DFlash head.
+        Args:
+            model: The hub id or folder of a checkpoint or a LoRA adapter, or a loaded transformers model. A loaded
+                model shares its weights with the engine, unless you ask for another dtype, device or format.
+            dtype: `"bfloat16"`, `"float16"` or `"float32"`. The default is the model's own.
+            device: `"cpu"`, `"cuda"` or `"cuda:N"`. The default is a loaded model's own, or else a GPU if there is one.
+            tokenizer: A tokenizer, hub id or folder to use in place of the checkpoint's. With no tokenizer at all, the
+                engine works with ids and vectors only.
+            quantize: `"int8"` quantises the weights as they are read.
+            kv_tokens: The number of positions that the pool holds. The default comes from free memory. On a CPU it is
+                half of that memory, which is committed only as it is used.
+            speculate: Whether to decode with drafts, which changes speed and not results.
+            drafter: The hub id or folder of a small model with the same tokenizer, or of a DFlash head.
+            batch_invariant: Whether results must be the same to the bit in any batch, as they always are on a CPU.
+                Without it, a GPU still gives the same result for the same call.
+            enforce_eager: Launch each kernel by itself, instead of replaying captured graphs.
+            gpu_memory_utilization: The share of a GPU's memory that may be in use once the pool is made.
         """
         if kv_tokens is not None:
             kv_tokens = require_int("kv_tokens", kv_tokens, 1, 2**31 - 1)
@@ -95,50 +121,66 @@ class Engine:
 
     @property
     def kv_tokens(self) -> int:
+        """The number of positions that the KV pool holds."""
         return self.scheduler.allocator.size
 
     @property
     def kv_tokens_used(self) -> int:
+        """The number of those positions that are in use."""
         with self._turns.turn():
             return self.kv_tokens - self.scheduler.allocator.free
 
     def embed(self, ids: Sequence[int] | Tensor) -> Tensor:
-        """[n, hidden], as transformers' `inputs_embeds`."""
+        """Return the `[n, hidden]` embeddings of token ids, as transformers' `inputs_embeds` would hold them."""
         return self._model().embed(ids)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
-        """The LM head: [..., hidden] final hidden states to [..., vocabulary] fp32."""
+        """Apply the LM head to `[..., hidden]` final hidden states, giving `[..., vocabulary]` logits in fp32."""
         with self._turns.turn():
             return self._model().logits(hidden_states)
 
     def logit_lens(self, vectors: Tensor, k: int = 5, norm: bool = True) -> lens.Tokens:
-        """Each vector's likeliest tokens and their probabilities, through the last norm and the LM head.
+        """Return (token, probability) pairs for the k likeliest tokens of each vector, by the last norm and LM head.
 
-        Final hidden states have passed that norm, and take `norm=False`.
+        Final hidden states have passed that norm already, so they take `norm=False`.
         """
         with self._turns.turn():
             return lens.logit_lens(self.checkpoint, vectors, k, norm)
 
     def nearest_tokens(self, vectors: Tensor, k: int = 5) -> lens.Tokens:
-        """The tokens whose embeddings are nearest to each vector, and their cosines."""
+        """Return the k tokens whose embeddings are nearest to each vector, as (token, cosine) pairs."""
         with self._turns.turn():
             return lens.nearest_tokens(self.checkpoint, vectors, k)
 
     def prefill(
         self, prompt: Prompt, after: Context | None = None, hidden_states: bool = False, taps: Taps = ()
     ) -> Context:
-        """Compute a prompt, or a continuation of `after`, which stays as it was. Its KV lives as long as the result."""
+        """Compute a prompt once, and return it as a `Context` that later calls can continue.
+
+        Args:
+            prompt: Raw text, token ids or `[n, hidden]` vectors. Text gets no chat template.
+            after: A context that the prompt continues. It stays as it was.
+            hidden_states: Whether to keep the new positions' final hidden states in the result.
+            taps: Taps that read or edit the new positions.
+        """
         parts = [prompt] if after is None else [after, prompt]
         return self.run(lambda model: model.prefill(*parts, hidden_states=hidden_states, taps=taps))
 
     def score(self, context: Prompt, candidates: Tensor, top_k: int = 10, **wanted: Any) -> Scores:
-        """Run [G, n, hidden] candidates after one context, in one pass. See `Model.score`."""
+        """Run G candidate continuations of one context in one pass.
+
+        The candidates are `[G, n, hidden]` vectors or `[G, n]` token ids. The keywords `logits`, `hidden_states` and
+        `taps` are those of `Model.score`.
+        """
         return self.run(lambda model: model.score(context, candidates, top_k, **wanted))
 
     def gradient(
         self, context: Prompt, candidates: Tensor, objective: Objective | None = None, top_k: int = 10, **wanted: Any
     ) -> tuple[Tensor, Any]:
-        """The candidates' values and exact gradients, over the cached context. `Model.gradient` has `taps` and `of`."""
+        """Return each candidate's value under `objective`, and the exact gradient of their sum.
+
+        The arguments, including the keywords `taps` and `of`, are those of `Model.gradient`.
+        """
         return self.run(lambda model: model.gradient(context, candidates, objective, top_k, **wanted))
 
     def generate(
@@ -150,9 +192,17 @@ class Engine:
         return_exceptions: bool = False,
         **decoding: Any,
     ) -> list[Output]:
-        """Continue each prompt. `decoding` is `Model.generate`'s: temperature, top_p, top_k, stop_ids and more.
+        """Continue one prompt or several, and return a list with an `Output` for each.
 
-        A prompt's draws depend on the seed, its tokens, and how many equal prompts come before it in the list.
+        Decoding is greedy unless you give a temperature. The checkpoint's sampling defaults and repetition penalty are
+        not used.
+
+        Args:
+            prompts: The prompts, which need no padding. Text gets no chat template.
+            max_new_tokens: The most tokens that an output may have.
+            seed: A prompt's draws depend on this, on its tokens, and on how many equal prompts come before it.
+            return_exceptions: Whether a prompt that fails gets its exception in the list, instead of raising it.
+            **decoding: Options of `Model.generate`, such as `temperature`, `stop`, `logprobs` and `taps`.
         """
         jobs = continuations(as_prompts(prompts), seed, {"max_new_tokens": max_new_tokens, **decoding})
         return collect(self._drive(jobs, MAX_OUTPUTS), "prompt", return_exceptions)
@@ -166,7 +216,16 @@ class Engine:
         return_exceptions: bool = False,
         **settings: Any,
     ) -> list[Solution]:
-        """Answer each question. `settings` are `Question`'s, such as max_new_tokens, seed, system and temperature."""
+        """Answer questions with a method, and return a list with a `Solution` for each.
+
+        Args:
+            questions: Each is a string, a `Question`, a `Problem`, or a conversation: a list of messages with a `role`
+                and a `content`, of which the last is the user's.
+            method: An instance of a method, such as `LTPO()`.
+            concurrency: How many questions run at once. The default is 32 on a CPU and 256 on a GPU.
+            return_exceptions: Whether a question that fails gets its exception in the list, instead of raising it.
+            **settings: Fields of `Question` to set on every question, such as `max_new_tokens`, `seed` and `system`.
+        """
         asked = [replace(question, **settings) for question in as_questions(questions)]
         return collect(self.stream(asked, method, concurrency), "question", return_exceptions)
 
@@ -178,10 +237,15 @@ class Engine:
         on_text: Callable[[int, str], None] | None = None,
         keep_drafts: bool = False,
     ) -> Iterator[tuple[int, Solution | Exception]]:
-        """Yield each question's index and its solution or error, as it finishes.
+        """Like `solve`, but yield each question's index and its solution or exception as soon as it finishes.
 
-        It starts with no drafts, so that its latency owes nothing to earlier answers, unless `keep_drafts` says
-        that it goes on with the same run.
+        Args:
+            questions: As in `solve`. Pass `Question`s to set the token cap or the decoding.
+            method: As in `solve`.
+            concurrency: As in `solve`.
+            on_text: Is called with a question's index and each new piece of its answer. It cannot call the engine.
+            keep_drafts: Whether earlier calls' answers may serve as drafts. By default they are forgotten, so that a
+                run's latency does not depend on what ran before it.
         """
         if isinstance(method, type) or not (hasattr(method, "solve") or isinstance(method, WaveMethod)):
             raise TypeError(f"method must be an instance with an async solve(question, model), like LTPO(): {method!r}")
@@ -201,26 +265,26 @@ class Engine:
         return method.in_waves(self, asked, wave)
 
     def run(self, job: Callable[[Model], Awaitable[Result]]) -> Result:
-        """Run one coroutine on the engine, with the `model` that a method gets."""
+        """Run an async function on the `Model` that a method would get, and return its result."""
         [(_, outcome)] = self._drive([("call", job)], 1)
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
     def forget_drafts(self) -> None:
-        """Empty the index of earlier answers that drafts are taken from."""
+        """Forget the earlier answers that drafts come from. `solve` starts by doing so, and `generate` does not."""
         with self._turns.turn():
             if speculator := self.scheduler.speculator:
                 speculator.forget()
 
     def warm_up(self) -> None:
-        """Compile and capture now what would otherwise be on first use, and note the times in `startup`."""
+        """Compile kernels and capture graphs now, so that timed work need not. The times go into `startup`."""
         with self._turns.turn(), nvtx.annotate("warm-up", domain=DOMAIN):
             self.startup.update(warm_up(self.scheduler))
 
     @contextmanager
     def pool_released(self) -> Iterator[None]:
-        """Lend a GPU's KV memory to other work, such as training, until the next step. Contexts stay valid."""
+        """Within this `with` block, lend a GPU's KV memory to other work, such as training. Contexts stay valid."""
         with self._turns.turn():
             if self.device.type == "cuda":
                 self.scheduler.drop_kv()
@@ -228,14 +292,15 @@ class Engine:
             yield
 
     def profile(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
-        """Write a timeline of the enclosed calls, which opens in Perfetto."""
+        """Write a timeline of the calls in this `with` block to `path`. The file opens in Perfetto."""
         return self._timeline.record(Path(path), self.device, self._turns.turn)
 
     def phase_seconds(self) -> dict[str, float]:
-        """The last profile's time by phase."""
+        """Return the last profile's seconds by phase, such as `score` and `generate`."""
         return dict(self._timeline.phase_seconds)
 
     def describe(self) -> dict[str, Any]:
+        """Return the model's name, its dtype and format, the device, the hardware and the kernels in use."""
         return self.checkpoint.describe()
 
     def _model(self, label: str = "", check_values: bool = True) -> Model:

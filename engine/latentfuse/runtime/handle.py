@@ -47,7 +47,18 @@ _UNASKED = Question("")  # how a generation that answers no question is decoded
 
 
 class Model:
-    """A prompt is raw text, token ids, [n, hidden] vectors or a Context. Several parts are read in order."""
+    """The model as a method sees it. The engine passes one to a method's `solve`, for one question.
+
+    A prompt is given in parts, which are read in order: first a `Context`, if there is one, and then any raw text,
+    token ids and `[n, hidden]` vectors.
+
+    Attributes:
+        chat: The model's tokenizer and chat template, as a `Chat`.
+        device: The device that the model runs on.
+        ops: The kernels. `ops.perturb(latents, sigma, key, step, count)` returns `count` copies of `latents` with
+            Gaussian noise of deviation `sigma`. Equal keys and steps give equal noise.
+        checkpoint: The loaded model. `checkpoint.embedding_rms` is a unit for step sizes that carries across models.
+    """
 
     def __init__(
         self, checkpoint: Checkpoint, scheduler: Scheduler, gradients: GradientRunner, clock: Clock, check_values: bool
@@ -83,30 +94,39 @@ class Model:
         return replace(output, text=self._reply.opening(prompt) + output.text)
 
     def named(self, phase: str) -> Model:
-        """The same model, with its requests' time counted under `phase`."""
+        """Return a view of this model whose calls are timed under their own phase, such as `"judge"`."""
         view = copy(self)
         view._phase = phase
         return view
 
     def embed(self, ids: Sequence[int] | Tensor) -> Tensor:
-        """[n, hidden] in the model's dtype, as transformers' `inputs_embeds`."""
+        """Return the `[n, hidden]` embeddings of token ids, in the model's dtype.
+
+        Convert them to fp32 before you optimise them, because small updates vanish in bf16.
+        """
         return self._reader.embed(ids)
 
     def logits(self, hidden_states: Tensor) -> Tensor:
-        """The LM head: [..., hidden] final hidden states to [..., vocabulary] fp32. It is not differentiable."""
+        """Apply the LM head to `[..., hidden]` final hidden states. The fp32 logits are not differentiable."""
         logits = head_logits(self.checkpoint, hidden_states)
         self.account.head(logits.shape[:-1].numel())
         return logits
 
     def context(self, *parts: Prompt) -> Context:
-        """A context that is computed when first used, in the same step as the request that uses it."""
+        """Return a context without computing it. The first call that uses it computes it, and later ones share it."""
         shared, first = self.preamble, parts[0] if parts else None
         if shared and isinstance(first, list) and first[: len(shared)] == shared.inputs:
             parts = (shared, first[len(shared) :], *parts[1:])
         return self._own(self._reader.context(parts), _known(parts))
 
     async def prefill(self, *parts: Prompt, hidden_states: bool = False, taps: Taps = ()) -> Context:
-        """Compute a context now. `hidden_states` and `taps` concern the positions after a leading Context."""
+        """Compute a context now.
+
+        Args:
+            *parts: The prompt.
+            hidden_states: Whether to keep the final hidden states of the positions after a leading `Context`.
+            taps: Taps that read or edit those positions.
+        """
         require_switches(hidden_states=hidden_states)
         known, taps = _known(parts), as_taps(taps)
         context = self._prompt(parts, private=hidden_states or bool(taps))
@@ -133,9 +153,17 @@ class Model:
         hidden_states: bool = False,
         taps: Taps = (),
     ) -> Scores:
-        """Run [G, n, hidden] candidates after the context. It resumes once they are enqueued on the device.
+        """Run G candidate continuations of one context in one pass.
 
-        If the candidates or a tap's vectors require a gradient, autograd can differentiate every field of the scores.
+        If the candidates or a tap's vectors require a gradient, autograd can differentiate the scores.
+
+        Args:
+            context: The prompt that every candidate continues.
+            candidates: `[G, n, hidden]` vectors, or `[G, n]` token ids.
+            top_k: How many of the likeliest next tokens to return at each position.
+            logits: Whether to return all the logits too.
+            hidden_states: Whether to return the final hidden states too.
+            taps: Taps that read or edit the candidates' positions.
         """
         require_switches(logits=logits, hidden_states=hidden_states)
         candidates, taps = self._reader.candidates(candidates), as_taps(taps)
@@ -158,9 +186,17 @@ class Model:
         taps: Taps = (),
         of: Of = "candidates",
     ) -> tuple[Tensor, Any]:
-        """The candidates' [G] `objective(scores)`, by default their confidence, and the gradient of its sum.
+        """Return the candidates' `[G]` values under `objective`, and the exact gradient of their sum.
 
-        That has the shape of what `of` names: the candidates' vectors, those of one of `taps`, or a list of these.
+        Args:
+            context: The prompt that every candidate continues. It is a constant.
+            candidates: `[G, n, hidden]` vectors, or `[G, n]` token ids, whose gradient is taken at their embeddings.
+            objective: A differentiable function from `Scores` to `[G]`. Its scores include logits, hidden states and
+                readings. The default is `Scores.confidence`.
+            top_k: How many of the likeliest next tokens the scores hold at each position.
+            taps: Taps that read or edit the candidates' positions.
+            of: What to differentiate: `"candidates"`, one of `taps` that adds or replaces, or a list of these, which
+                gives a list. A gradient has the shape of the vectors that it is for.
         """
         candidates, taps = self._reader.candidates(candidates), as_taps(taps)
         context, placed, top_k = self._scoring(context, candidates, taps, top_k, True, True)
@@ -171,7 +207,7 @@ class Model:
         return values, gradients if isinstance(of, list | tuple) else gradients[0]
 
     async def last(self, *parts: Prompt) -> tuple[Tensor, Tensor]:
-        """The logits [vocabulary] and final hidden state [hidden] at a prompt's last position."""
+        """Return the `[vocabulary]` logits and the `[hidden]` final hidden state at a prompt's last position."""
         context = _nonempty(self.context(*parts))
         row, edits = context.last_row()
         vector = row if isinstance(row, Tensor) else self.embed(row).float()
@@ -204,15 +240,35 @@ class Model:
         final: bool = False,
         taps: Taps = (),
     ) -> Output:
-        """Continue a prompt: greedily, or with draws that depend on `key` and the token's position alone.
+        """Continue a prompt.
 
-        The options from `temperature` to `thinking_budget` are the question's unless they are given.
-        `begun` are tokens at the prompt's end with which the answer starts. They count towards that budget, and the
-        caller joins them to the output and passes the whole to `as_reply`.
-        With no `key`, each call draws afresh, from the question's seed. `stop_ids` replaces the checkpoint's.
-        `process(tokens so far, logits)` is called once for each new token, and may edit its logits in place.
-        `final` marks the generation that is the method's answer, so that it is streamed. `taps` count their positions
-        from the end of a leading Context, or from its last position if nothing follows it, on into the answer.
+        The options from `temperature` to `thinking_budget` default to the question's. The filters apply in the order
+        `top_k`, `top_p`, `min_p`, as in transformers.
+
+        Args:
+            *parts: The prompt.
+            max_new_tokens: The most tokens to generate. With 0, only the prompt and any silent feedback steps run.
+            temperature: The sampling temperature. At 0, decoding is greedy.
+            top_p: Sample only from the likeliest tokens that make up this much probability.
+            top_k: Sample only from this many of the likeliest tokens. 0 keeps them all.
+            min_p: Leave out tokens whose probability is below this share of the highest.
+            stop: One string or several. The text ends before the first that occurs.
+            thinking_budget: Close a thought that is still open after this many tokens.
+            begun: Tokens at the prompt's end with which the answer starts. They count towards the thinking budget. The
+                caller joins them to the output, and passes the whole to `as_reply`.
+            logprobs: Whether to return each token's log-probability, before the temperature, filters and `process`.
+            key: A key from `Question.key`. A draw depends only on it and on the token's position. With no key, each
+                call draws afresh from the question's seed. `Engine.generate` takes `seed` instead.
+            stop_ids: The tokens that end the output. The default is all those that the checkpoint's config, generation
+                config and tokenizer name.
+            hidden_states: Return the final hidden states that predict this many of the first tokens, or all if True.
+            keep_context: Whether to return the prompt and the output as a `Context`.
+            feedback: A `Feedback`, which feeds vectors back in place of tokens.
+            process: Is called once for each new token, with the tokens so far and the logits, which it may edit in
+                place. It cannot call the engine.
+            final: Marks the generation that is the method's answer, so that it is streamed.
+            taps: Taps on the prompt and the output. Position 0 is the first after a leading `Context`, or that
+                context's last position if nothing follows it.
         """
         require_switches(logprobs=logprobs)
         cap, asked = require_int("max_new_tokens", max_new_tokens, 0), self._question
@@ -262,11 +318,11 @@ class Model:
         return replace(output, text=opening + output.text) if opening else output
 
     async def gather(self, awaitables: Iterable[Awaitable[Result]]) -> list[Result]:
-        """Run them side by side, in the same steps. The first exception cancels the rest."""
+        """Run several calls side by side, and return their results in order. The first exception cancels the rest."""
         return await Wait(list(awaitables))
 
     async def wait(self, future: Future[Result]) -> Result:
-        """The result of work on another thread or process, while the engine serves other questions."""
+        """Wait for work on another thread or process, while the engine serves other questions."""
         return await Wait(future)
 
     def show(self, text: str, start: int = 0) -> None:

@@ -21,11 +21,13 @@ Positions = int | slice | Sequence[int] | None
 
 @dataclass(frozen=True, eq=False)
 class Tap:
-    """Make one with `Tap.read`, `Tap.add` or `Tap.replace`.
+    """Reads or edits the residual stream for one call. Make one with `Tap.read`, `Tap.add` or `Tap.replace`.
 
-    `layer` is a layer's index, whose output it taps, or "final" for the output of the last norm. `positions` index the
-    call's own rows as they would a list, and None is all of them. Vectors are [hidden] for all of those positions, or
-    [positions, hidden]; in `score` and `gradient` also [G, positions or 1, hidden], for a set to each candidate.
+    Attributes:
+        layer: The index of the layer whose output is tapped, or `"final"` for the output of the last norm.
+        positions: An integer, a slice or an increasing list, which indexes the call's own positions. None is all.
+        vectors: `[hidden]` for the same vector at each position, or `[positions, hidden]`. In `score` and `gradient`,
+            `[G, positions or 1, hidden]` gives each candidate its own.
     """
 
     action: Literal["read", "add", "replace"]
@@ -36,15 +38,17 @@ class Tap:
 
     @classmethod
     def read(cls, layer: int | Literal["final"], positions: Positions = None) -> Tap:
-        """The result's `readings` get the stream there, after every edit of that point."""
+        """Copy the stream, in fp32 and after any edits there, into the result's `readings`."""
         return cls("read", layer, None, positions)
 
     @classmethod
     def add(cls, layer: int | Literal["final"], vectors: Any, positions: Positions = None) -> Tap:
+        """Add vectors to the stream."""
         return cls("add", layer, torch.as_tensor(vectors), positions)
 
     @classmethod
     def replace(cls, layer: int | Literal["final"], vectors: Any, positions: Positions = None) -> Tap:
+        """Put vectors in the stream's place."""
         return cls("replace", layer, torch.as_tensor(vectors), positions)
 
 

@@ -32,6 +32,8 @@ _PROBE = [{"role": "user", "content": "?"}]
 
 
 class Chat:
+    """A model's tokenizer and chat template. An `Engine` and a `Model` have one as `chat`."""
+
     CUT = f"{_TAG}|"  # put it in a message to have `pieces` split the ids there
 
     def __init__(self, tokenizer: Any, context_length: int = 1 << 20) -> None:
@@ -49,12 +51,16 @@ class Chat:
         return self.tokenizer
 
     def encode(self, text: str, at_start: bool = False) -> list[int]:
-        """Raw text, in which special tokens count as such. At a sequence's start it gets exactly one BOS, if any."""
+        """Return the ids of raw text, in which special tokens count as such.
+
+        With `at_start`, the ids begin with exactly one BOS token, if the tokenizer uses one.
+        """
         self._require_short(text)
         ids = self._encode(text)
         return self._opening + ids if at_start and ids and ids[: len(self._opening)] != self._opening else ids
 
     def decode(self, ids: Sequence[int]) -> str:
+        """Return the text of token ids, without special tokens other than the markers of a thought."""
         if self.tokenizer is None:
             return ""
         if hidden := self._hidden_tokens:
@@ -111,6 +117,7 @@ class Chat:
         return [{"role": role, "content": text} for role, text in [*turns, ("user", question.prompt + suffix)]]
 
     def ask(self, question: Question) -> list[int]:
+        """Return the ids of a question in the chat template. Special tokens in the question stay ordinary text."""
         return self.pieces(self.turns(question), question.thinking)[0]
 
     def preamble(self, system: str | None, thinking: bool, examples: tuple[Turn, ...] = ()) -> list[int]:
@@ -121,7 +128,7 @@ class Chat:
         return [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))]
 
     def render(self, question: Question) -> str:
-        """The text of `ask`."""
+        """Return the same prompt as `ask`, as text."""
         return self.template(self.turns(question), question.thinking)
 
     def pieces(self, messages: Sequence[Message], thinking: bool = False) -> list[list[int]]:

@@ -24,7 +24,14 @@ _GSM8K_MARKS = re.compile(r"<<[^<>]*=[^<>]*>>|\s*####[^\n]*\Z")  # a calculator'
 def load_examples(
     file: str | os.PathLike[str], shots: int | None = None, instruction: str | None = None, **options: Any
 ) -> tuple[Turn, ...]:
-    """Each example's question, with the instruction, and its reply. `options` are those of `load_questions`."""
+    """Read solved examples from a question file, as turns to pass to `Engine.solve` as `examples`.
+
+    Args:
+        file: The question file.
+        shots: How many examples to take from its start. A file of more than 64 needs this.
+        instruction: The text that follows each example's question. Give the one that the questions will have.
+        **options: The options of `load_questions`.
+    """
     settings = replace(DataSettings(**options), dataset=os.fspath(file), subject_column="", level_column="")
     found = list(_solved(settings))
     if shots is None and len(found) > MOST_UNCOUNTED:

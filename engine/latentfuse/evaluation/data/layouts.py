@@ -26,14 +26,25 @@ _JOINED = re.compile(r"(?<=[A-Za-z0-9])[A-Za-z0-9]|(?<=\d)[.,/:]\d|(?<=\d[.,/:])
 
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """A question with its gold answer, which methods never get. With `choices`, the gold is an option's letter."""
+    """A row of a question file. `Engine.solve` takes it as a question, and keeps its gold answer from the method.
+
+    Attributes:
+        id: Its id in the file, or its position from 0.
+        text: The question.
+        gold: The right answer, if it is known. With `choices`, this is an option's letter.
+        choices: The options of a multiple-choice question.
+        tolerance: The relative error that is allowed in a numeric answer.
+        history: The earlier turns of the conversation that `text` continues.
+        subject: Its subject, by which reports group questions.
+        level: Its difficulty, by which reports group questions.
+    """
 
     id: str
     text: str
     gold: str | None = None
     choices: tuple[str, ...] = ()
-    tolerance: float = 0.0  # relative, for numeric answers
-    history: tuple[Turn, ...] = ()  # the conversation that `text` continues
+    tolerance: float = 0.0
+    history: tuple[Turn, ...] = ()
     subject: str | None = None
     level: str | None = None
 

@@ -39,7 +39,12 @@ _GPQA_ANSWERS = ("Correct Answer", "Incorrect Answer 1", "Incorrect Answer 2", "
 
 
 def load_questions(dataset: str | os.PathLike[str] | None = None, **options: Any) -> list[Problem]:
-    """The problems of a file, a folder or a benchmark. `options` are the fields of DataSettings."""
+    """Read the questions of a file, a folder or a named benchmark.
+
+    Args:
+        dataset: A path, or a name such as `"gsm8k"`. None gives the eight bundled word problems.
+        **options: The command line's options for questions, such as `limit=10` or `gold_column="key"`.
+    """
     settings = DataSettings(None if dataset is None else os.fspath(dataset), **options)
     problems: list[Problem] = []
     uses: Counter[str] = Counter()

@@ -44,7 +44,12 @@ def _rounded(tokens: list[list[tuple[str, float]]]) -> list[Any]:
 def load_latents(
     folder: str | os.PathLike[str], ids: Iterable[str] | str | None = None
 ) -> dict[str, dict[str, Tensor]]:
-    """Each question's tensors by name, under its id, from a method's folder in a run with --save-latents."""
+    """Read the latents that a run stored with `--save-latents`, as `{question id: {name: tensor}}`.
+
+    Args:
+        folder: One method's folder, such as `runs/study/ltpo`.
+        ids: The questions to read. The default is all of them.
+    """
     from safetensors import SafetensorError
     from safetensors.torch import load
 

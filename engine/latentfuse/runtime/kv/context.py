@@ -14,14 +14,19 @@ Inputs = list[int] | Tensor  # token ids, or [n, hidden] fp32 vectors that nothi
 
 
 class Context:
-    """The first `start` positions of `parent`, then `inputs`, whose rows are computed with `edits`.
+    """A prompt of tokens and vectors that any number of calls can continue without computing it again.
 
-    It keeps its inputs and edits, so its KV is only a cache: computed when a request first reads it, dropped when
-    the pool is short or the context is garbage, and computed again when needed.
+    `prefill` makes one, and `len` gives its positions. It never changes: it is the first `start` positions of `parent`,
+    followed by `inputs` under `edits`. Since it keeps those, its KV is only a cache, which is computed again if the
+    pool had to drop it. The KV is freed with the context. An unpickled context belongs to no engine.
+
+    Attributes:
+        hidden_states: If `prefill` was asked for them, the `[n, hidden]` final hidden states of its new positions.
+        readings: A `[positions, hidden]` tensor for each of `prefill`'s taps that reads.
     """
 
-    hidden_states: Tensor | None = None  # [n, hidden] for the n positions that `prefill` added, if it was asked
-    readings: tuple[Tensor, ...] = ()  # [positions, hidden] for each of `prefill`'s taps that reads
+    hidden_states: Tensor | None = None
+    readings: tuple[Tensor, ...] = ()
     twin: Context | None = None  # the same rows in the other rotation, once a request has needed them
 
     def __init__(
@@ -61,7 +66,7 @@ class Context:
         return _unpickle, (parts,), {"hidden_states": self.hidden_states, "readings": self.readings}
 
     def cut(self, length: int) -> Context:
-        """The first `length` positions, on the same KV."""
+        """Return the first `length` positions as a context, which shares this one's KV."""
         if not 0 <= length <= len(self):
             raise ValueError(f"cannot cut a context of {len(self)} positions at {length}")
         return Context(self.allocator, [], self, index(length))
@@ -83,7 +88,7 @@ class Context:
         return node.inputs[used - 1 : used], tuple(part for edit in node.edits for part in edit.at(len(self) - 1))
 
     def token_ids(self) -> list[int]:
-        """Its tokens in order, without the positions that hold vectors."""
+        """Return its tokens in order, leaving out the positions that hold vectors."""
         return [token for node, used in self.lineage() if isinstance(node.inputs, list) for token in node.inputs[:used]]
 
     def tokens_by_position(self) -> list[int]:

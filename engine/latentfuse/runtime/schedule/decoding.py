@@ -15,11 +15,17 @@ from latentfuse.runtime.rules import Fed, Rule
 
 @dataclass(frozen=True)
 class Feedback(Rule):
-    """For the first `steps` steps, the next input is a vector instead of the chosen token.
+    """Tells `generate` to feed the model a vector instead of a token for its first steps. Ordinary text follows.
 
-    "hidden" feeds the final hidden state back and emits no token. "soft" feeds the `top_k` likeliest tokens'
-    embeddings, weighted by their probabilities at `temperature`, and emits the chosen token as usual.
-    With a `function` of the final hidden state [hidden] and the logits [vocabulary], either kind feeds its result.
+    Attributes:
+        kind: `"hidden"` feeds the final hidden state back, as Coconut does. Those steps emit no token, and do not count
+            towards `max_new_tokens`. `"soft"` feeds a mix of the likeliest tokens' embeddings, weighted by their
+            probabilities, and emits the chosen token as usual, which may be a stop token.
+        steps: How many steps feed a vector.
+        top_k: How many tokens are in a soft mix.
+        temperature: The temperature of that mix's weights.
+        function: Computes the vector instead, from one position's `[hidden]` final hidden state and `[vocabulary]`
+            logits. `kind` still decides whether the step emits a token.
     """
 
     kind: Literal["hidden", "soft"]

@@ -18,17 +18,27 @@ from latentfuse_kernels.arguments import Ints
 
 @dataclass(frozen=True)
 class Scores:
-    """For G candidates of n rows. On a GPU these are still being computed: reading a value waits for them."""
+    """What the model predicts at each of the n positions of G candidates.
 
-    top_logprobs: Tensor  # [G, n, top_k], best first
-    top_ids: Tensor  # [G, n, top_k]
-    logits: Tensor | None = None  # [G, n, vocabulary], if asked for
-    hidden_states: Tensor | None = None  # [G, n, hidden], if asked for
-    readings: tuple[Tensor, ...] = ()  # [G, positions, hidden] for each tap that reads
+    On a GPU the tensors may still be being computed, and reading a value waits for them.
+
+    Attributes:
+        top_logprobs: `[G, n, top_k]` log-probabilities of the likeliest next tokens, the highest first.
+        top_ids: `[G, n, top_k]` ids of those tokens.
+        logits: `[G, n, vocabulary]`, if asked for.
+        hidden_states: `[G, n, hidden]` final hidden states, if asked for.
+        readings: A `[G, positions, hidden]` tensor for each tap that reads.
+    """
+
+    top_logprobs: Tensor
+    top_ids: Tensor
+    logits: Tensor | None = None
+    hidden_states: Tensor | None = None
+    readings: tuple[Tensor, ...] = ()
 
     @property
     def confidence(self) -> Tensor:
-        """[G]: minus the mean of the top log-probabilities, over all n rows."""
+        """LTPO's reward, `[G]`: minus the mean of `top_logprobs`. It rises as probability gathers on one token."""
         return -self.top_logprobs.mean((1, 2))
 
 

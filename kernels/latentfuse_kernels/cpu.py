@@ -46,15 +46,15 @@ def _columns(name: str, matrix: Matrix) -> int:
     return matrix.inputs if isinstance(matrix, PackedMatrix) else _matrix(name, matrix.data)[1]
 
 
-def _product(program: Program, x: Tensor, weight: Matrix, out: Tensor, matrices: int = 1) -> tuple[Fields, Tensor]:
-    """A Product's fields, and its scratch memory, to hold until the op's other results are placed."""
+def _product(program: Program, x: Tensor, weight: Matrix, out: Tensor, matrices: int = 1) -> Fields:
+    """A Product's fields."""
     (rows, outputs), inputs = out.shape, _matrix("x", x)[1]
     if not outputs:
         raise ValueError(f"weight is {list(weight.data.shape)}, which leaves no outputs")
-    packed = program.result(rows, _packed_floats(inputs))
+    packed = program.keep(program.result(rows, _packed_floats(inputs)))
     weights = program.matrix("weight", weight, matrices * outputs, inputs, matrices)
-    fields = program.activations("x", x, x.shape), *weights, rows, inputs, outputs, packed.data_ptr(), out.data_ptr()
-    return (*fields, float(weight.scale)), packed
+    source = program.activations("x", x, x.shape)
+    return source, *weights, rows, inputs, outputs, packed, out.data_ptr(), float(weight.scale)
 
 
 def _back_product(
@@ -246,7 +246,7 @@ class CpuOps(Ops):
     def gated(self, x: Tensor, weight: Matrix, activation: Activation) -> Tensor:
         program = self._program()
         out = program.result(len(x), len(weight) // 2)
-        product, _packed = _product(program, x, weight, out, matrices=2)
+        product = _product(program, x, weight, out, matrices=2)
         program.add("gated", *product, _is_gelu(activation))
         return out
 
@@ -255,7 +255,7 @@ class CpuOps(Ops):
     ) -> tuple[Tensor, Tensor]:
         program, hidden = self._program(), len(weight)
         out = program.result(len(x), hidden)
-        product, _packed = _product(program, x, weight, out)
+        product = _product(program, x, weight, out)
         norms = *_norm(program, "before_add", before_add, hidden), *_norm(program, "norm", norm, hidden)
         program.add("add_norm", *product, *norms, program.address("residual", residual, out.shape))
         return out, residual
@@ -274,7 +274,7 @@ class CpuOps(Ops):
         ints = (program.result(*size, dtype=torch.int32) for size in ([rows, chosen], [rows * chosen], [count + 1]))
         routes = Routes(next(ints), next(ints), next(ints), program.result(rows, chosen), program.result(rows, count))
         logits = program.result(rows, count)
-        product, _packed = _product(program, x, router.weight, logits)
+        product = _product(program, x, router.weight, logits)
         padding = 0 if positions is None else program.indices("positions", positions, rows)
         softmax = router.normalise, router.abstains, routes.chances.data_ptr()
         program.add("route", *product, *_routes(program, routes), padding, *softmax)
@@ -283,7 +283,7 @@ class CpuOps(Ops):
     def routed(self, x: Tensor, weight: Matrix, routes: Routes, activation: Activation | None = None) -> Tensor:
         program, matrices = self._program(), routes.expert_count * (2 if activation else 1)
         out = program.result(len(routes.order), len(weight) // matrices)
-        product, _packed = _product(program, x, weight, out, matrices)
+        product = _product(program, x, weight, out, matrices)
         way = 1 + _is_gelu(activation) if activation else 0
         program.add("routed", *product, *_routes(program, routes), _repeat(x, routes), way)
         return out
@@ -315,7 +315,7 @@ class CpuOps(Ops):
     def logits(self, x: Tensor, rows: Tensor, weight: Matrix) -> Tensor:
         program = self._program()
         out = program.result(rows.numel(), len(weight))
-        product, _packed = _product(program, x, weight, out)
+        product = _product(program, x, weight, out)
         program.add("logits", *product, program.indices("rows", rows, len(out), (0, len(x))))
         return out
 

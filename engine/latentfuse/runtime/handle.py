@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import math
-import reprlib
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from copy import copy
 from dataclasses import replace
-from operator import index
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,8 +15,8 @@ from latentfuse.model.checkpoint import Checkpoint
 from latentfuse.question import Output, Question, random_key, stop_strings
 from latentfuse.runtime.account import Account
 from latentfuse.runtime.answering import Reply
-from latentfuse.runtime.endings import StopStrings, ThinkingBudget
-from latentfuse.runtime.execute.batch import Sampling
+from latentfuse.runtime.choosing import Process, as_stop_ids, sampling_for, within_budget
+from latentfuse.runtime.endings import StopStrings
 from latentfuse.runtime.execute.gradient import GradientRunner, backward_bytes
 from latentfuse.runtime.inputs import Prompt, PromptReader, require_int, require_switches
 from latentfuse.runtime.kv.budget import require_memory
@@ -42,7 +38,6 @@ from latentfuse.runtime.tasks.timeline import Clock
 from latentfuse.text.detokenizer import Detokenizer
 
 Result = TypeVar("Result")
-Process = Callable[[list[int], Tensor], None]
 _UNASKED = Question("")  # how a generation that answers no question is decoded
 
 
@@ -278,14 +273,17 @@ class Model:
         if key is None:
             sampled = asked.temperature if temperature is None else temperature
             key = (asked.key if self._reply else random_key)("call", *await Place()) if sampled else 0
-        sampling, stops = self._sampling(temperature, top_p, top_k, min_p, key), self._stops(stop_ids)
+        vocabulary = self.checkpoint.decoder.spec.vocabulary
+        sampling = sampling_for(asked, vocabulary, key, temperature=temperature, top_p=top_p, top_k=top_k, min_p=min_p)
+        stops = self.stop_ids if stop_ids is None else as_stop_ids(stop_ids)
         prompt = self._prompt(parts, private=bool(taps := as_taps(taps)))
         reply = self._reply if self._reply and self._reply.runs_on and stop_ids is None else None
         opening, strings = self._reply.opening(prompt) if self._reply else "", self._stop_strings(stop)
         on_tokens = self._streamer(opening, reply is not None, strings) if final and self.on_text else None
         endings = [it.has_ended for it in (reply, strings) if it]
         has_ended = (lambda ids: any(ending(ids) for ending in endings)) if endings else None
-        process = self._within_budget(process, thinking_budget, opening, begun or ()) if cap else None
+        budget = asked.thinking_budget if thinking_budget is None else thinking_budget
+        process = within_budget(process, budget, self.chat, opening, begun or ()) if cap else None
         hooks = process, on_tokens, has_ended
         # With a cap of 0 it picks one token, which costs no row, and drops it.
         decoding = Decoding(max(cap, 1), stops, sampling, keep_context or asked.keep_latents, feedback, *hooks)
@@ -343,21 +341,6 @@ class Model:
     def _stop_strings(self, stop: Sequence[str] | str | None) -> StopStrings | None:
         strings = self._question.stop if stop is None else stop_strings(stop)
         return StopStrings(strings, self.chat) if strings else None
-
-    def _within_budget(
-        self, process: Process | None, budget: float | None, opening: str, begun: Sequence[int]
-    ) -> Process | None:
-        """`process`, and after it the edit that closes a thought."""
-        if (budget := self._question.thinking_budget if budget is None else budget) in (None, math.inf):
-            return process
-        close = ThinkingBudget(require_int("thinking_budget", budget, 0), self.chat, opening, begun)
-
-        def both(tokens: list[int], logits: Tensor) -> None:
-            if process:
-                process(tokens.copy(), logits)
-            close(tokens, logits)
-
-        return both
 
     def _accounted(self, output: Output, prompt: int, start: int, keep_context: bool) -> Output:
         """Count a generation whose first token stands at `start`. Its last token has not been computed."""
@@ -435,34 +418,6 @@ class Model:
         self.account.forward(len(context), len(context) + rows, count)
         self.account.head(count * rows)
         return context, Candidates(self._reader.private(candidates, "candidates"), edits, reads), top_k
-
-    def _sampling(
-        self, temperature: float | None, top_p: float | None, top_k: int | None, min_p: float | None, key: int
-    ) -> Sampling:
-        asked = self._question
-        temperature, top_p = (
-            asked.temperature if temperature is None else temperature,
-            asked.top_p if top_p is None else top_p,
-        )
-        top_k, min_p = asked.top_k if top_k is None else top_k, asked.min_p if min_p is None else min_p
-        if min_p is None or not 0 <= min_p <= 1:
-            raise ValueError(f"min_p must be from 0 to 1, not {min_p}")
-        if temperature is None or not 0 <= temperature < math.inf:
-            raise ValueError(f"temperature must be 0 (greedy) or a positive number, not {temperature}")
-        if top_p is None or not 0 < top_p <= 1:
-            raise ValueError(f"top_p must be above 0 and at most 1, not {top_p}")
-        top_k = min(require_int("top_k", top_k, 0), self.checkpoint.decoder.spec.vocabulary)
-        # Below this, dividing by the temperature overflows; the draw would be the argmax anyway.
-        temperature = float(temperature) if temperature > 1e-12 else 0.0
-        return Sampling(temperature, float(top_p), top_k, require_int("key", key, 0, 2**63 - 1), float(min_p))
-
-    def _stops(self, stop_ids: Any) -> frozenset[int]:
-        if stop_ids is None:
-            return self.stop_ids
-        try:
-            return frozenset(map(index, stop_ids if np.iterable(stop_ids) else [stop_ids]))
-        except TypeError:
-            raise TypeError(f"stop_ids must be token ids, not {reprlib.repr(stop_ids)}") from None
 
     async def _submit(self, request: Request[Any]) -> Any:
         request.phase = self._phase or request.phase

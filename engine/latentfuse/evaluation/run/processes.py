@@ -134,7 +134,7 @@ def _ctrl_c_held() -> Iterator[None]:
     """A child inherits this thread's mask. Other threads still take the signal, so Python's handler must wait too."""
     pressed: list[int] = []
     with ExitStack() as afterwards:
-        afterwards.callback(lambda: pressed and signal.raise_signal(signal.SIGINT))
+        afterwards.callback(lambda: signal.raise_signal(signal.SIGINT) if pressed else None)
         if threading.current_thread() is threading.main_thread():  # the only one that a handler interrupts
             handler = signal.signal(signal.SIGINT, lambda number, _: pressed.append(number))
             afterwards.callback(signal.signal, signal.SIGINT, handler)

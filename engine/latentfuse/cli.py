@@ -234,6 +234,7 @@ def _parsers() -> tuple[Parser, dict[str, Parser]]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the `latentfuse` command with these words, such as `["run", "--limit", "2"]`, and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     top, commands = _parsers()
     try:

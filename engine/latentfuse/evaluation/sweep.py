@@ -64,7 +64,7 @@ class Sweep:
             for point, it in summaries.items():
                 cells = {"accuracy": percent(it["accuracy"], it["accuracy_interval"]), "GFLOPs": gigaflops(it["flops"])}
                 rows.append({"method": f"{name} {point}", **cells, "chosen": "yes" * (point == points[name])})
-        caption = "The best of these is flattered by having been chosen, so they are no part of the result."
+        caption = "These questions chose the setting and so flatter it. They are left out of the result."
         print_sections(console, [Section(f"Tuning, on the first {self._dev:,} questions", rows, caption)])
         test = self._test(points)
         for job in test.jobs:

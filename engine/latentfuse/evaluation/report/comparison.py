@@ -21,7 +21,7 @@ from latentfuse.methods.settings import suggestion
 BASELINE, VOTER = "cot", "self-consistency"
 MOST_GROUPS = 200  # a column with more values than this holds no subjects or levels
 _PER_CENT = "In per cent, with 95% intervals."
-_ENGINE = " The engine's positions are those that it really ran: rejected drafts too, and what questions share once."
+_ENGINE = " Engine positions are what really ran. They include rejected drafts, and count shared text only once."
 _NO_VOTER = f" Run {VOTER} too, to see each method beside it at the same compute."
 _EQUAL = f"Each method beside {VOTER} with as many samples as cost the same FLOPs, and at least one. {_PER_CENT}"
 _SAMPLES = "In per cent: how often any of k samples is right, and how often their majority is."

@@ -35,7 +35,7 @@ def progress(label: str, total: int, done: int) -> Iterator[Callable[[dict[str, 
         nonlocal logged
         if bar.disable and (done == total or time.monotonic() - logged >= _LOG_SECONDS):
             logged = time.monotonic()
-            console.print(f"{label}: {done:,}/{total:,}")
+            console.print(f"{label}: {done:,}/{total:,} done")
 
     def advance(record: dict[str, Any]) -> None:
         nonlocal done, failures

@@ -1,10 +1,11 @@
-"""The manual's examples run, on a tiny model, and its links lead somewhere."""
+"""The manual's examples run, on a tiny model, its links lead somewhere, and it leaves out no public name."""
 
 import json
 import re
 import shlex
 import shutil
 from pathlib import Path
+from pkgutil import resolve_name
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +19,7 @@ from latentfuse.evaluation.data.sources import BENCHMARKS, BUNDLED
 from latentfuse.evaluation.data.tables import SUFFIXES
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -44,6 +45,7 @@ def folder(page, tmp_path, monkeypatch):
         (tmp_path / name).write_text(content, "utf-8")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
 
 
 def check_readme(left, reference):
@@ -154,11 +156,28 @@ def test_commands_run_in_order(page, folder, tiny_checkpoint, capsys):
         assert cli.main([name, *words]) == 0, (words, capsys.readouterr().err)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links(page):
+    for example in re.findall(r"examples/\w+\.py", page.read_text("utf-8")):
+        assert (ROOT / example).exists()
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings], target
+
+
+def test_the_contents_and_the_site_list_every_page():
+    names = {str(page.relative_to(ROOT / "docs")) for page in PAGES[1:]}
+    for listing in ("docs/index.md", "zensical.toml"):
+        assert {"index.md", *re.findall(r"[\w/-]+\.md", (ROOT / listing).read_text("utf-8"))} == names
+
+
+@pytest.mark.parametrize("package", ["latentfuse", "latentfuse.methods", "latentfuse.evaluation"])
+def test_every_public_name_is_in_the_reference_with_a_docstring(package):
+    listed = re.findall(r"^::: (.*)", "".join(page.read_text("utf-8") for page in PAGES), re.MULTILINE)
+    for name in resolve_name(package).__all__:
+        if callable(found := resolve_name(f"{package}:{name}")):
+            assert f"{package}.{name}" in listed
+            assert found.__doc__ and not found.__doc__.startswith(f"{name}(")  # a dataclass makes up one of that form

@@ -50,6 +50,14 @@ def rows(report):
     return {section.title: section.rows for section in report.sections()}
 
 
+def test_the_accuracy_says_where_many_answers_were_cut_off(tmp_path):
+    for method, count in (("cot", 1), ("ltpo", 3)):
+        store(tmp_path / method, method, [0] * 10)
+        samples = tmp_path / method / "samples.jsonl"
+        samples.write_text(samples.read_text().replace('"answered"', '"truncated"', count))
+    assert "were cut off: 30% in ltpo. " in Report([tmp_path]).sections()[0].caption
+
+
 def test_wilson_interval_solves_the_score_test():
     for right, count in ((81, 263), (0, 20), (29, 29)):
         for end in set(wilson(right / count, count)) - {0.0, 1.0}:

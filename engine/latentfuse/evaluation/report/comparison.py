@@ -159,7 +159,7 @@ class Report:
         undone = _UNDONE if any("undone" in row for row in rewards) else ""
         return [
             *([self.overview()] if len(self.benchmarks) > 1 else []),
-            Section("Accuracy", rows(self._accuracy), _PER_CENT + self._tuned()),
+            Section("Accuracy", rows(self._accuracy), _PER_CENT + self._tuned() + self._cut_off()),
             *self.findings(),
             *([Section("Rewards", rewards, _REWARDS + undone)] if rewards else []),
             *([Section("By cycle", cycles, _CYCLES.format(self.baseline) + undone)] if cycles else []),
@@ -167,6 +167,12 @@ class Report:
             Section("Speed", rows(_speed), " ".join(_LATENCY[mode] for mode in modes if mode in _LATENCY)),
             Section("Time by phase", rows(_phases), "Mean seconds per question. Start-up is in none of these figures."),
         ]
+
+    def _cut_off(self) -> str:
+        """A token cap that is too low looks like a weak model, so the accuracy's caption names it."""
+        shares = {it.label: sums["truncated"] / max(sums["finished"], 1) for it, sums in self.summaries.items()}
+        many = ", ".join(f"{share:.0%} in {label}" for label, share in shares.items() if share > 0.1)
+        return f" Many answers were cut off: {many}. Try a higher --max-new-tokens." if many else ""
 
     def _accuracy(self, tally: Tally, summary: dict[str, Any]) -> dict[str, str]:
         if summary["accuracy"] is None:

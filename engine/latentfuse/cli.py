@@ -40,11 +40,13 @@ def run(arguments: Namespace) -> int:
     """Compare methods on a set of questions. The same command again resumes."""
     from latentfuse.evaluation.run.plan import Run
 
+    build = partial(build_methods, arguments.method, arguments.set)
+
     def plan(*settings: Any) -> Run:
         try:
-            return Run(build_methods(arguments.method, arguments.set), *settings)
+            return Run(build(), *settings, former=build(former=True))
         except AmbiguousSetting as error:
-            begun = Run(build_methods(arguments.method, arguments.set, strict=False), *settings)
+            begun = Run(build(strict=False), *settings, former=build(strict=False, former=True))
             if not begun.has_answers(error.methods):  # a run that has begun has stored what was meant
                 raise
             return begun

@@ -165,6 +165,10 @@ def setting_fields(settings: type) -> dict[str, dataclasses.Field[Any]]:
     return {field.name: field for field in fields if field.init}
 
 
+def _former(method: type) -> dict[str, Any]:
+    return {name: it.metadata["former"] for name, it in setting_fields(method).items() if "former" in it.metadata}
+
+
 class AmbiguousSetting(InputError):
     """A key that means different things in these `methods`."""
 
@@ -174,15 +178,16 @@ class AmbiguousSetting(InputError):
         self.methods = list(meanings)
 
 
-def build_methods(names: str, assignments: Sequence[str], strict: bool = True) -> dict[str, Any]:
+def build_methods(names: str, assignments: Sequence[str], strict: bool = True, former: bool = False) -> dict[str, Any]:
     """`key=value` goes to each method that has the key, and `method.key=value`, which wins, to one.
 
     If `strict`, a key must mean the same in each method that it goes to, which is so if its help is the same.
+    With `former`, a setting that is not given has its former default, where that has changed.
     """
     classes = {name: method_class(name) for name in map(str.strip, names.split(",")) if name}
     if not classes:
         raise InputError("--method is empty; name one, such as cot")
-    values: dict[str, dict[str, Any]] = {name: {} for name in classes}
+    values: dict[str, dict[str, Any]] = {name: _former(it) if former else {} for name, it in classes.items()}
     for assignment in sorted(assignments, key=lambda assignment: "." in assignment.partition("=")[0]):
         target, equals, text = assignment.partition("=")
         if not equals:

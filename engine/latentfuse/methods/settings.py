@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Iterable
-from dataclasses import field, fields
+from dataclasses import MISSING, field, fields
 from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
@@ -22,6 +22,7 @@ def setting(
     choices: tuple[str, ...] = (),
     metavar: str | None = None,
     added: bool = False,
+    former: Any = MISSING,
 ) -> Any:
     """Declare a field of a `Settings` dataclass, with its help and the values that it may take.
 
@@ -35,10 +36,11 @@ def setting(
         choices: The only values allowed.
         metavar: The word that stands for its value in the command line's help.
         added: Leave it out of a run's record while it has its default, so that runs from before it existed resume.
+        former: The value that those earlier runs had, if it is not today's default. They keep it when they resume.
     """
     bounds = {words: it for words, it in zip(_HOLDS, (least, above, most, below), strict=True) if it is not None}
     metadata = {"help": help, "bounds": bounds, "choices": choices, "metavar": metavar, "added": added}
-    return field(default=default, metadata=metadata)
+    return field(default=default, metadata=metadata | ({} if former is MISSING else {"former": former}))
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -46,6 +46,10 @@ class MethodRun:
     results: dict[str, Any]  # the part of results.json that is known before the model loads
 
 
+def _settings_of(methods: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    return {name: provenance.method_settings(method) for name, method in methods.items()}
+
+
 class Loaded(ExitStack):
     """The model that one command's runs share. The first that needs it loads it, and leaving this stops any workers."""
 
@@ -63,8 +67,13 @@ class Run:
         engine: EngineSettings,
         run: RunSettings,
         problems: Sequence[Problem] | None = None,
+        *,
+        former: dict[str, Any] | None = None,
     ) -> None:
-        """`problems` are some of those of `data`, where the caller has read them already."""
+        """`problems` are some of those of `data`, where the caller has read them already.
+
+        `former` has the same methods under their former defaults. A folder that was begun with those keeps them.
+        """
         if not run.in_process:
             check_cluster(engine, run)
         self.data, self.prompt, self.engine, self.settings = data, prompt, engine, run
@@ -72,8 +81,15 @@ class Run:
         self._asking = question_settings(prompt, data)
         self._require_unseen()
         self.shared = provenance.shared_settings(engine, self._asking, self.problems)
-        self.method_settings = {name: provenance.method_settings(method) for name, method in methods.items()}
-        self.directory = Path(run.output_dir).expanduser() if run.output_dir else self._default_directory()
+        former = former or methods
+        self.directory = Path(run.output_dir).expanduser() if run.output_dir else self._default_directory(methods)
+        if not (run.output_dir or self.directory.exists()) and (earlier := self._default_directory(former)).exists():
+            self.directory = earlier
+        methods = {
+            name: resuming.as_begun(method_folder(self.directory, name), method, former[name])
+            for name, method in methods.items()
+        }
+        self.method_settings = _settings_of(methods)
         self.digests = Digests(self.directory / ".digests.json")
         self.jobs = [self._job(name, methods[name], repeat) for repeat in range(run.repeats) for name in methods]
         self._latents = most_latents(methods.values())
@@ -205,9 +221,9 @@ class Run:
             )
         return found
 
-    def _default_directory(self) -> Path:
+    def _default_directory(self, methods: dict[str, Any]) -> Path:
         """The same for the same command, so that it resumes, and another for other settings."""
-        digest = hashlib.sha256(json.dumps([self.shared, self.method_settings], sort_keys=True).encode()).hexdigest()
+        digest = hashlib.sha256(json.dumps([self.shared, _settings_of(methods)], sort_keys=True).encode()).hexdigest()
         name = f"{Path(self.data.dataset or 'word-problems').stem}-{Path(self.shared['model']).name}-{digest[:6]}"
         return Path("runs", re.sub(r"[^\w.-]", "_", name))
 

@@ -51,9 +51,12 @@ def questions_digest(problems: Sequence[Problem]) -> str:
 def method_settings(method: object) -> dict[str, Any]:
     if not dataclasses.is_dataclass(method):
         return {}
-    added = {it.name: it.default for it in dataclasses.fields(method) if it.metadata.get("added")}
+    added = [it for it in dataclasses.fields(method) if it.metadata.get("added")]
     settings = json.loads(json.dumps(method, default=_plain))
-    return {name: value for name, value in settings.items() if name not in added or value != added[name]}
+    unsaid = {it.name for it in added if settings[it.name] == it.metadata.get("former", it.default)}
+    if any("former" in it.metadata and it.name not in unsaid for it in added):
+        return settings  # no earlier run had these settings, so nothing need be left out for its sake
+    return {name: value for name, value in settings.items() if name not in unsaid}
 
 
 def versions() -> dict[str, str]:

@@ -5,14 +5,29 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from latentfuse.console import console
 from latentfuse.evaluation.data.layouts import Problem
 from latentfuse.evaluation.run.fingerprints import Source
 from latentfuse.evaluation.run.folder import RunFolder
-from latentfuse.evaluation.run.provenance import differences, questions_digest
+from latentfuse.evaluation.run.provenance import differences, method_settings, questions_digest
 from latentfuse.evaluation.settings import InputError
 
 _TITLES = {"model": "the checkpoint", "weaver": "the weaver", "memory": "the source memory", "code": "your code"}
 _NAMED = 4  # files in a message
+
+
+def as_begun(folder: RunFolder, method: Any, former: Any) -> Any:
+    """`method`, or `former` if the folder's answers are from before the settings that tell the two apart."""
+    now = method_settings(method)
+    newer = now.keys() - method_settings(former).keys()
+    if not (newer and any(folder.records()) and newer - folder.results()["method_settings"].keys()):
+        return method
+    kept = " ".join(f"{name}={getattr(former, name)}" for name in now if getattr(former, name) != getattr(method, name))
+    console.print(
+        f"{folder.path} was begun under earlier defaults, and keeps them: {kept}. "
+        "For today's defaults, give another --output-dir."
+    )
+    return former
 
 
 def require_same_settings(folder: RunFolder, results: dict[str, Any], problems: Sequence[Problem]) -> None:

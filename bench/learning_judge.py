@@ -10,7 +10,7 @@ import statistics
 from pathlib import Path
 
 from latentfuse import Engine, Model, Output, Question, Solution
-from latentfuse.methods.latentevolve.day import CRITERIA
+from latentfuse.methods.latentevolve.states import CRITERIA
 from latentfuse.methods.shared.judge import Judge, Judged
 
 

@@ -18,10 +18,11 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from latentfuse import Engine, Question
 from latentfuse.methods import LatentEvolve, LatentSeek
-from latentfuse.methods.latentevolve.day import CRITERIA
+from latentfuse.methods.latentevolve.states import CRITERIA
 from latentfuse.methods.latentevolve.store import Episode, Manifest, Store, write_episodes
 from latentfuse.methods.latentseek import CHECKS
 from latentfuse.methods.shared.judge import Judge
+from latentfuse.runtime.account import Account
 
 LENGTH, VERDICT, LATENTS, ROLLOUTS, WAVE, EPISODES = 128, 64, 15, 8, 25, 100_000
 STORY = (
@@ -108,9 +109,10 @@ class Loops:
 
 
 def test_latentevolve_question(figures, pair):
-    """One round of the ten. If the engine finds a final answer among its rollouts, the loop is spared it too."""
+    """One of the paper's rounds. If the engine finds a final answer among its rollouts, the loop is spared it too."""
     engine, model = pair
-    method, count = LatentEvolve(rounds=1, wave=WAVE), WAVE if engine.device.type == "cuda" else 1
+    method = LatentEvolve(latent="state", rounds=1, rollouts=ROLLOUTS, wave=WAVE)
+    count = WAVE if engine.device.type == "cuda" else 1
 
     def measure():
         solutions, loops = [], Loops(engine, model, method, CRITERIA)
@@ -139,7 +141,8 @@ def test_latentseek_step(figures, pair, monkeypatch):
     monkeypatch.setattr(Judge, "quality", always_failing)
 
     def step(count, verdicts, length=LENGTH):
-        method, solutions = LatentSeek(steps=2, lr=0.5, verdicts=verdicts, verdict_tokens=min(VERDICT, length)), []
+        judge = {"verdicts": verdicts, "verdict_tokens": min(VERDICT, length), "strictness": None}  # the loop's reviews
+        method, solutions = LatentSeek(steps=2, lr=0.5, **judge), []
         time = seconds(lambda: solutions.extend(engine.solve(asked(count, length), method)))
         return time / sum(solution.trace["judge_calls"] for solution in solutions)
 
@@ -178,7 +181,9 @@ def test_retrieval(figures, pair, tmp_path):
         opening = seconds(partial(learning.snapshot, engine))
         day, base = learning.snapshot(engine), base.to(engine.device)
         day.memory._keys.normal_()  # equal keys would sort faster
-        retrieval = race({"start": partial(day.start, base)}, rounds=9)["start"]
+        account = Account(engine.checkpoint.decoder.weights)
+        # A new day each time, which has kept none of the neighbours' momenta.
+        retrieval = race({"start": lambda: replace(day).start(base, account)}, rounds=9)["start"]
         return {"opening s": opening, "retrieval ms": 1e3 * retrieval, "keys MiB": day.memory._keys.nbytes / 2**20}
 
     figures(measure)

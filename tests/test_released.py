@@ -33,7 +33,9 @@ def records(method):
 def test_it_is_reported_and_graded_again(capsys):
     stored = records("latentevolve")
     assert main(["report", "run"]) == main(["grade", "run"]) == 0
-    assert "Warning" not in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert "Warning" not in shown
+    assert "The reward of latentevolve is the model's judgement on the paper's criteria." in shown
     assert records("latentevolve") == stored
     assert Path("run/report.html").read_text("utf-8").count('"response"') == 3 * 7
 
@@ -73,13 +75,34 @@ def test_it_resumes_to_the_same_answers_or_is_refused_by_a_setting_s_name(capsys
             assert after["trace"].get("rewards", []) == pytest.approx(before["trace"].get("rewards", []), rel=1e-4)
 
 
+def test_a_run_under_former_defaults_is_found_and_keeps_them(capsys):
+    """The first command stores what release 0.3.1 stored for the second."""
+    command = ["run", "--model", "model", "--dataset", "questions.csv", "--limit", "2", "--max-new-tokens", "2"]
+    command += ["--kv-tokens", "4096", "--method", "latentevolve,latentseek", "--set", "rounds=1", "night=false"]
+    assert main([*command, "latent=state", "rollouts=8", "wave=25", "strictness=none"]) == 0
+    [run] = Path("runs").iterdir()
+    stored = {it.parent.name: json.loads(it.read_text())["method_settings"] for it in run.glob("*/results.json")}
+    first = json.loads(Path("run/latentevolve/results.json").read_text())["method_settings"]
+    assert stored["latentevolve"].keys() == {*first, "significance"} and "strictness" not in stored["latentseek"]
+
+    assert main(command) == 0
+    said = " ".join(capsys.readouterr().err.split())
+    assert "keeps them: latent=state rollouts=8 wave=25." in said and "keeps them: strictness=None." in said
+    assert "4 answers are stored" in said and [*Path("runs").iterdir()] == [run]
+
+    assert main([*command, "latent=shift", "--output-dir", str(run)]) == 2
+    assert "latent was None and is now 'shift'" in capsys.readouterr().err
+    assert main([*command, "--output-dir", "new"]) == 0
+    assert "The reward of latentevolve is agreement among its rollouts" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("day", "answers"),
     [(True, [[139, 10, 106, 12], [56, 10, 106, 169]]), (False, [[73, 10, 106, 12], [10, 10, 10, 106]])],
 )
 def test_its_memory_and_weaver_give_the_answers_that_they_gave(day, answers):
     engine = Engine("model", "float32", "cpu", kv_tokens=4096)
-    method = LatentEvolve(latents=3, rounds=0, memory="run", frozen=True, day=day)
+    method = LatentEvolve(latent="state", latents=3, rounds=0, memory="run", frozen=True, day=day)
     assert [it.token_ids for it in engine.solve(["What is 2 + 2?", "Why?"], method, max_new_tokens=4)] == answers
 
 

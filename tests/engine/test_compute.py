@@ -160,7 +160,7 @@ def test_methods_with_no_code_for_it_keep_their_latents(name, key, rows):
 def test_the_weaver_is_counted_by_day_and_the_night_once(tiny_checkpoint, tmp_path):
     """Openings of three tokens fill the cap, so all questions cost the same apart from the weaver."""
     shape = {"latents": 3, "rounds": 1, "rollouts": 2, "day": False, "period": 5, "threshold": 0, "night_epochs": 2}
-    method = LatentEvolve(**shape, judge=lambda question, answer: 1.0, weaver=tiny_checkpoint)
+    method = LatentEvolve(**shape, latent="state", judge=lambda question, answer: 1.0, weaver=tiny_checkpoint)
     questions = [f"What is {n}?" for n in range(7)]
     *_, before, first, later = (
         it.compute for it in tiny.engine().solve(questions, method.learning(tmp_path), max_new_tokens=3)

@@ -93,7 +93,7 @@ def test_files_and_a_loaded_model_give_the_same_bits_in_about_half_the_memory(tm
 
 
 def test_a_memory_made_in_bf16_opens_in_int8(tmp_path):
-    settings = {"rounds": 1, "rollouts": 2, "latents": 3, "night": False, "threshold": 0.0}
+    settings = {"rounds": 1, "rollouts": 2, "latents": 3, "night": False, "judge": lambda *_: 1.0}
     tiny.engine(tiny.model().bfloat16()).solve(QUESTIONS, LatentEvolve(**settings).learning(tmp_path))
     method = LatentEvolve(**settings, memory=str(tmp_path), frozen=True)
     assert all(it.trace["neighbours"] for it in in_int8(tiny.model().bfloat16()).solve(QUESTIONS, method))

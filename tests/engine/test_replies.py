@@ -70,12 +70,14 @@ def test_every_method_s_text_shows_the_open_thought(method):
     assert solution.trace.get("votes", 0) == 0
 
 
-def test_the_judge_replies_after_a_closed_thought():
+@pytest.mark.parametrize("strictness", [None, 0.5])
+def test_the_judge_replies_after_a_closed_thought(strictness):
     engine, prompts = tiny.engine(tokenizer=tiny.tokenizer(THINKING)), []
     submit = engine.scheduler.submit
     engine.scheduler.submit = lambda request: prompts.append(request.context.token_ids()) or submit(request)
-    engine.solve(["Why?"], LatentSeek(steps=0), max_new_tokens=4)
-    assert [engine.chat.decode(ids).endswith("<think>\n\n</think>\n\n") for ids in prompts] == [False] + [True] * 4
+    engine.solve(["Why?"], LatentSeek(steps=0, strictness=strictness), max_new_tokens=4)
+    closed = [engine.chat.decode(ids).endswith("<think>\n\n</think>\n\n") for ids in prompts]
+    assert closed == [True] * 4 * (strictness is not None) + [False] + [True] * 4  # an easy answer's checks come first
 
 
 @pytest.mark.parametrize("template", [tiny.TEMPLATE, THINKING, None])

@@ -20,7 +20,7 @@ from latentfuse.evaluation.settings import DataSettings, EngineSettings, PromptS
 from latentfuse.options import build_methods
 
 COT = ("--method", "cot", "--limit", 1)
-EVOLVE = ("--method", "latentevolve", "--limit", 2, "--set", "latents=2", "rounds=1", "rollouts=2", "threshold=0")
+EVOLVE = ("--method", "latentevolve", "--limit", 2, "--set", "latents=2", "rounds=1", "threshold=0", "latent=state")
 
 
 @pytest.fixture
@@ -260,7 +260,7 @@ def test_a_folder_with_no_fingerprints_goes_by_file_times_and_then_gains_them(ru
 def test_default_folders_keep_the_names_that_0_3_1_gave_them():
     def name(methods):
         settings = (DataSettings(), PromptSettings(), EngineSettings(), RunSettings(accept_changes=True))
-        return Run(build_methods(methods, []), *settings).directory.name
+        return Run(build_methods(methods, [], former=True), *settings).directory.name
 
     assert name("cot,ltpo") == "word-problems-SmolLM2-360M-Instruct-ca8d22"
     assert name("latentseek,latentevolve") == "word-problems-SmolLM2-360M-Instruct-59d51d"

@@ -3,6 +3,7 @@
 from functools import cache
 
 import tiny
+import torch
 
 MODEL, TOKENIZER = tiny.model(), tiny.tokenizer()
 HEAD = MODEL.lm_head.weight
@@ -30,7 +31,16 @@ def review(question, answer, criterion, request="Reply Yes or No."):
 
 
 def score(question, answer, criterion):
-    chances = tiny.forward(MODEL, review(question, answer, criterion))[0][-1].softmax(0)
+    return yes_share(review(question, answer, criterion))
+
+
+def follow_up(question, answer, criterion):
+    chat = template(question.prompt, "<pad>", f"{criterion} Reply Yes or No.")
+    return yes_share(spliced(chat, [token for token in answer if token != 2]))
+
+
+def yes_share(ids):
+    chances = tiny.forward(MODEL, ids)[0][-1].softmax(0)
     yes, no = (chances[TOKENIZER.convert_tokens_to_ids(list(letters))].sum() for letters in ("Yy", "Nn"))
     return float(yes / (yes + no))
 
@@ -45,6 +55,16 @@ def answer(question, opening):
 def states(question, tokens):
     """The final hidden states that predict `tokens` as the answer."""
     return tiny.forward(MODEL, template(question.prompt) + tokens[:-1])[1][-len(tokens) :]
+
+
+def start(base, episodes, weave, neighbours):
+    """The latents that a day starts from, and the nearest of `episodes`, which are (base, refined) pairs."""
+    cosines = torch.tensor([torch.cosine_similarity(base[0], other[0], 0) for other, _ in episodes])
+    nearest = cosines.topk(min(neighbours, len(episodes)))
+    latents = weave(base)
+    for share, index in zip(nearest.values.softmax(0), nearest.indices, strict=True):
+        latents = latents + share * (episodes[index][1] - weave(episodes[index][0]))
+    return latents, nearest
 
 
 def text(tokens):

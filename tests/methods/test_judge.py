@@ -6,7 +6,7 @@ import tiny
 
 from latentfuse import Output, Question
 from latentfuse.methods import LatentEvolve
-from latentfuse.methods.latentevolve.day import CRITERIA
+from latentfuse.methods.latentevolve.states import CRITERIA
 from latentfuse.methods.shared import judge
 from latentfuse.methods.shared.judge import Judge, Judged, read_verdict
 
@@ -15,9 +15,9 @@ QUESTION = Question("What is 6 times 7?")
 ANSWERS = [tiny.ids(9), [*tiny.ids(30, 1), 2], [2], [*tiny.ids(4, 2), 3, 1, *tiny.ids(3, 3), 2]]
 
 
-def judged(answers=ANSWERS, engine=None, pass_mark=None, **settings):
+def judged(answers=ANSWERS, engine=None, pass_marks=(), **settings):
     async def job(model):
-        own = Judge(Judged(**settings), CRITERIA, QUESTION, model, pass_mark)
+        own = Judge(Judged(**settings), CRITERIA, QUESTION, model, pass_marks)
         return await own.quality([Output(ids, naive.text(ids), "stop") for ids in answers]), own
 
     return (engine or naive.shared_engine()).run(job)
@@ -34,7 +34,7 @@ def test_own_criteria_and_a_pass_mark():
     criteria = {"Is it kind?": 3, "Is it short?": 1}
     scores = [naive.score(QUESTION, ANSWERS[0], text) for text in criteria]
     assert judged(ANSWERS[:1], criteria=criteria)[0] == pytest.approx([(3 * scores[0] + scores[1]) / 4], abs=1e-4)
-    passed = judged(ANSWERS[:1], criteria=criteria, pass_mark=sum(scores) / 2)[0]
+    passed = judged(ANSWERS[:1], criteria=criteria, pass_marks=[sum(scores) / 2] * 2)[0]
     assert passed == [0.75 if scores[0] > scores[1] else 0.25]
 
 

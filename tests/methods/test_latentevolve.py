@@ -1,8 +1,9 @@
-"""LatentEvolve's equations against naive versions, and whether it learns."""
+"""The equations of LatentEvolve's paper against naive versions, and whether they learn."""
 
 import random
 import statistics
 from dataclasses import replace
+from functools import partial
 
 import naive_judging as naive
 import numpy as np
@@ -14,12 +15,15 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from latentfuse import Question
 from latentfuse.methods import CoT, LatentEvolve, PaperLatentEvolve
 from latentfuse.methods.latentevolve import night
-from latentfuse.methods.latentevolve.day import advantages, has_risen
+from latentfuse.methods.latentevolve.day import advantages
 from latentfuse.methods.latentevolve.memory import Memory
+from latentfuse.methods.latentevolve.states import has_risen
 from latentfuse.methods.latentevolve.store import Episode, Manifest, Store, summary, write_episodes
 from latentfuse.methods.latentevolve.weaver import Weaver
 from latentfuse.methods.shared.lm_head import LatentHead
 from latentfuse_kernels import philox
+
+with_states = partial(LatentEvolve, latent="state", rounds=10, rollouts=8)
 
 
 def questions(count, first=0, cap=8):
@@ -79,7 +83,7 @@ def test_a_judge_s_noise_leaves_the_greedy_answers_alone():
     greedy = engine.solve(asked, CoT())
 
     def changed(**settings):
-        method = LatentEvolve(latents=4, judge=lambda *texts: random.Random(str(texts)).gauss(0.8, 0.005), **settings)
+        method = with_states(latents=4, judge=lambda *texts: random.Random(str(texts)).gauss(0.8, 0.005), **settings)
         solutions = engine.solve(asked, method)
         return sum(ours.token_ids != theirs.token_ids for ours, theirs in zip(solutions, greedy, strict=True))
 
@@ -98,11 +102,7 @@ def test_openings_are_drawn_from_the_softmax_position_by_position():
 def naive_day(question, settings, episodes, weave):
     """Steps 1 to 6 on transformers, with autograd. `episodes` are (base, refined) pairs."""
     base = naive.states(question, naive.answer(question, [])[: settings.latents])
-    cosines = torch.tensor([torch.cosine_similarity(base[0], other[0], 0) for other, _ in episodes])
-    nearest = cosines.topk(min(settings.neighbours, len(episodes)))
-    latents = weave(base)
-    for share, index in zip(nearest.values.softmax(0), nearest.indices, strict=True):
-        latents = latents + share * (episodes[index][1] - weave(episodes[index][0]))
+    latents, nearest = naive.start(base, episodes, weave, settings.neighbours)
     means = []
     for round in range(settings.rounds):
         latents = latents.detach().requires_grad_()
@@ -142,7 +142,7 @@ def test_days_around_a_night_equal_the_naive_loop(tmp_path, tiny_checkpoint, mon
 
 def test_no_rounds_and_no_memory_is_the_greedy_answer():
     engine, asked = naive.shared_engine(), questions(3, cap=20) + questions(1, cap=3)
-    for solution, greedy in zip(engine.solve(asked, LatentEvolve(rounds=0)), engine.solve(asked, CoT()), strict=True):
+    for solution, greedy in zip(engine.solve(asked, with_states(rounds=0)), engine.solve(asked, CoT()), strict=True):
         assert solution.output.text == greedy.text and solution.token_ids == greedy.token_ids
         assert (solution.trace["discarded_tokens"], solution.trace["archived"]) == (0, False)
 
@@ -151,7 +151,7 @@ def test_a_stop_token_ends_an_opening_and_masks_the_rest(tmp_path, tiny_checkpoi
     [question] = questions(1)
     stop = naive.answer(question, [])[2]
     engine = tiny.engine(tiny.model(eos_token_id=[2, stop]))
-    settings = LatentEvolve(latents=6, rounds=1, lr=0.1, threshold=0, judge=scrambled, wave=6)
+    settings = with_states(latents=6, rounds=1, lr=0.1, threshold=0, judge=scrambled, wave=6)
     learning = settings.learning(tmp_path)
     solutions = engine.solve([question, *questions(11, 1)], learning)
     assert (solutions[0].finish_reason, solutions[0].token_ids[2:]) == ("stop", [stop])
@@ -176,7 +176,7 @@ def test_a_stop_token_ends_an_opening_and_masks_the_rest(tmp_path, tiny_checkpoi
 )
 def test_early_stopping_and_the_threshold(means, rounds, archived):
     scores = iter(np.repeat(means, 2))
-    method = LatentEvolve(rollouts=2, significance=None, judge=lambda *_: next(scores))
+    method = with_states(rollouts=2, significance=None, judge=lambda *_: next(scores))
     [solution] = naive.shared_engine().solve(questions(1), method)
     assert (solution.trace["rewards"], solution.trace["archived"]) == (means[:rounds], archived)
     assert (solution.trace["start_reward"], solution.trace["kept_reward"]) == (means[0], means[rounds - 1])
@@ -184,7 +184,7 @@ def test_early_stopping_and_the_threshold(means, rounds, archived):
 
 def test_undone_rounds_are_archived_as_they_started(tmp_path):
     scores = iter(np.repeat([0.6, 0.3, 0.4, 0.2], 2) + np.tile([0.1, -0.1], 4))
-    learning = LatentEvolve(rollouts=2, judge=lambda *_: next(scores)).learning(tmp_path)
+    learning = with_states(rollouts=2, judge=lambda *_: next(scores)).learning(tmp_path)
     [solution] = naive.shared_engine().solve(questions(1), learning)
     [episode] = stored(learning)
     assert solution.trace["undone"] and episode.note["quality"] == pytest.approx(0.6)
@@ -194,9 +194,7 @@ def test_undone_rounds_are_archived_as_they_started(tmp_path):
 
 def test_no_opening_is_decoded_or_judged_twice():
     judged = []
-    method = LatentEvolve(
-        latents=1, lr=60, patience=0, judge=lambda _, answer: judged.append(0) or scrambled(_, answer)
-    )
+    method = with_states(latents=1, lr=60, patience=0, judge=lambda _, answer: judged.append(0) or scrambled(_, answer))
     [solution] = naive.shared_engine().solve(questions(1), method)
     trace = solution.trace
     assert trace["rollouts"] == 80 > 2 * len(judged)
@@ -241,7 +239,7 @@ def test_any_causal_lm_starts_as_the_identity_and_survives_saving(tmp_path, conf
 
 
 def test_a_worse_weaver_is_dropped_and_a_night_needs_episodes(tmp_path, tiny_checkpoint, monkeypatch):
-    settings = LatentEvolve(latents=3, rounds=1, judge=letters, threshold=0, period=3, weaver=tiny_checkpoint)
+    settings = with_states(latents=3, rounds=1, judge=letters, threshold=0, period=3, weaver=tiny_checkpoint)
     monkeypatch.setattr(night, "OUTPUT_STEP", 1e4)
     naive.shared_engine().solve(questions(6), settings.learning(tmp_path))
     found = summary(tmp_path)
@@ -252,7 +250,7 @@ def test_a_worse_weaver_is_dropped_and_a_night_needs_episodes(tmp_path, tiny_che
 
 def test_it_learns_and_stays_bounded_over_ten_cycles(tmp_path, tiny_checkpoint):
     engine = naive.shared_engine()
-    settings = LatentEvolve(latents=4, judge=letters, lr=12, threshold=0.3, period=8, wave=4, weaver=tiny_checkpoint)
+    settings = with_states(latents=4, judge=letters, lr=12, threshold=0.3, period=8, wave=4, weaver=tiny_checkpoint)
     learning = settings.learning(tmp_path / "full")
     solutions = engine.solve(questions(80, cap=4), learning)
     engine.solve(questions(24, cap=4), replace(settings, night=False).learning(tmp_path / "days"))

@@ -7,7 +7,7 @@ import torch
 
 from latentfuse import Question
 from latentfuse.methods import CoT, LatentSeek, SelfRefine
-from latentfuse.methods.latentseek import CHECKS
+from latentfuse.methods.latentseek import CHECKS, EASY, EASY_ANSWER
 from latentfuse.methods.self_refine import CRITICISE, REVISE
 from latentfuse.question import OPEN_INSTRUCTION
 
@@ -45,11 +45,29 @@ def test_latentseek_equals_the_autograd_loop():
 def test_latentseek_s_reward_is_the_share_of_failed_checks():
     assert list(CHECKS.values()) == [2, 2, 1, 1]
     questions = [Question(text, max_new_tokens=12) for text in ("1 + 1?", "ZZZZ ZZZZ ZZZZ", "~~ {{}} ~~", "0000000000")]
-    solutions = naive.shared_engine().solve(questions, LatentSeek(steps=0))
+    solutions = naive.shared_engine().solve(questions, LatentSeek(steps=0, strictness=None))
     for question, solution in zip(questions, solutions, strict=True):
         failed = [w for text, w in CHECKS.items() if naive.score(question, solution.token_ids, text) < 0.5]
         assert solution.trace["rewards"] == pytest.approx([-sum(failed) / 6])
     assert any(solution.trace["rewards"][0] < 0 for solution in solutions)
+
+
+def test_latentseek_s_checks_pass_at_a_share_of_an_easy_answer_s_margin():
+    def margins(question, answer):
+        return torch.tensor([naive.follow_up(question, answer, check) for check in CHECKS]).logit()
+
+    easy = margins(EASY, naive.TOKENIZER.encode(EASY_ANSWER, add_special_tokens=False))
+    found = set()
+    for strictness in (0.55, 3, 10):
+
+        def reward(answer, marks=strictness * easy):
+            return -float(torch.tensor([*CHECKS.values()])[margins(QUESTION, answer) < marks].sum()) / 6
+
+        tokens, rewards = naive_latentseek(QUESTION, reward, 1)
+        [solution] = naive.shared_engine().solve(QUESTION, LatentSeek(steps=1, strictness=strictness))
+        assert solution.token_ids == tokens and solution.trace["rewards"] == pytest.approx(rewards)
+        found.add(tuple(rewards))
+    assert len(found) > 1 and max(map(len, found)) == 2
 
 
 def test_latentseek_stops_once_the_reward_passes():

@@ -27,8 +27,7 @@ class SelfRefine(Settings):
 
         async def follow_up(reply: Output, request: str, tokens: int) -> Output | None:
             """None if the context has no room for the whole of it."""
-            later = [{"role": "assistant", "content": chat.CUT}, {"role": "user", "content": request}]
-            turn = chat.pieces([*chat.turns(question), *later], question.thinking)[1]
+            turn = chat.follow_up(question, request, question.thinking)
             # The template closes the reply's turn itself, whether or not the reply stopped.
             context = reply.context.cut(len(reply.context) - (reply.finish_reason == "stop"))
             if (room := model.room - len(context) - len(turn)) < 1:

@@ -143,6 +143,11 @@ class Chat:
             pieces[0] = self._opening + pieces[0]
         return pieces
 
+    def follow_up(self, question: Question, request: str, thinking: bool = False) -> list[int]:
+        """The ids that close an answer to `question`, make a further request, and start the next reply."""
+        later = [{"role": "assistant", "content": self.CUT}, {"role": "user", "content": request}]
+        return self.pieces([*self.turns(question), *later], thinking)[1]
+
     @cached_property
     def placeholder(self) -> int:
         """A special token that means as little as possible, to stand for a latent.

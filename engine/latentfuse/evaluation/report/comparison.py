@@ -97,7 +97,7 @@ class Report:
         for tally, name in self.names.items():
             row = rows.setdefault(name, {"method": name} | {_column(it): "" for it in self.benchmarks})
             row[_column(tally.benchmark)] = percent(*tally.accuracy(tally.scores)) if tally.scores else ""
-        return Section("Accuracy by benchmark", list(rows.values()), _PER_CENT + self._tuned())
+        return Section("Accuracy by benchmark", list(rows.values()), _PER_CENT + self._notes())
 
     def findings(self, paper: bool = False) -> list[Section]:
         """The tables on compute, samples, subjects and levels. Those for a `paper` have nothing of the machine's."""
@@ -145,11 +145,12 @@ class Report:
             rows.append({kind: name, "n": f"{max(map(len, parts.values())):,}", **cells})
         return Section(f"{benchmark} by {kind}", rows, _PER_CENT)
 
-    def _tuned(self) -> str:
+    def _notes(self) -> str:
+        """What whoever cites an accuracy must know: how its settings were chosen, and which reward it had."""
         sentence = " {} has {chosen}, the best of {settings} settings on {dev} other questions."
-        return "".join(
-            sentence.format(it.label, **it.results["tuning"]) for it in self.tallies if "tuning" in it.results
-        )
+        tuned = [sentence.format(it.label, **it.results["tuning"]) for it in self.tallies if "tuning" in it.results]
+        rewards = dict.fromkeys(f" The reward of {self.names[it]} is {it.reward}." for it in self.tallies if it.reward)
+        return "".join([*tuned, *rewards])
 
     def sections(self) -> list[Section]:
         rows = self._rows
@@ -159,7 +160,7 @@ class Report:
         undone = _UNDONE if any("undone" in row for row in rewards) else ""
         return [
             *([self.overview()] if len(self.benchmarks) > 1 else []),
-            Section("Accuracy", rows(self._accuracy), _PER_CENT + self._tuned() + self._cut_off()),
+            Section("Accuracy", rows(self._accuracy), _PER_CENT + self._notes() + self._cut_off()),
             *self.findings(),
             *([Section("Rewards", rewards, _REWARDS + undone)] if rewards else []),
             *([Section("By cycle", cycles, _CYCLES.format(self.baseline) + undone)] if cycles else []),

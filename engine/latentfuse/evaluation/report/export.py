@@ -18,6 +18,7 @@ COLUMNS = (
     *("method", "benchmark", "model", "subject", "level", "n", "accuracy", "accuracy_low", "accuracy_high"),
     *("difference", "difference_low", "difference_high", *COMPUTE, "k", "pass_at_k", "maj_at_k"),
     *("equal_samples", "equal_accuracy", "equal_difference", "equal_difference_low", "equal_difference_high"),
+    "reward",
 )
 _LATEX_ROWS = 36  # in one table, which must fit on a page
 _LATEX = {it: "\\" + it for it in "&%$#_{}"} | {"\\": r"\textbackslash{}", "^": r"\textasciicircum{}"}
@@ -35,6 +36,7 @@ def as_csv(report: Report) -> str:
             "method": report.names[tally],
             "benchmark": tally.benchmark,
             "model": tally.results["settings"]["model"],
+            "reward": tally.reward,
         }
         writer.writerows({name: _cell(it) for name, it in (names | row).items()} for row in _rows(report, tally))
     return text.getvalue()

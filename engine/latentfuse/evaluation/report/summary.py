@@ -106,6 +106,20 @@ class Tally:
                 self.cycle_undone[cycle] += undone
 
     @property
+    def reward(self) -> str | None:
+        """What a run of LatentEvolve, or of a subclass, maximised. A record with no `latent` has the paper's."""
+        settings = self.results["method_settings"]
+        if not {"weaver", "neighbours", "judge", "criteria"} <= settings.keys():
+            return None
+        if settings["judge"] is not None:
+            return f"the function {settings['judge']}"
+        if settings["criteria"] is not None:
+            return "the model's judgement on the run's own criteria"
+        if settings.get("latent") == "shift":
+            return "agreement among its rollouts, and not the paper's judge"
+        return "the model's judgement on the paper's criteria"
+
+    @property
     def reward_by_step(self) -> list[float]:
         """The mean reward. A question that stopped early keeps its last, so that every step has the same questions.
 

@@ -25,23 +25,36 @@ MOST_DRAWS = 16_384  # tokens in a round's openings
 
 @dataclass(frozen=True)
 class LatentEvolve(Judged):
-    """`engine.solve(questions, method)` forgets what it learns. Solve with `method.learning(folder)` to keep it."""
+    """Steers an answer's opening until its rollouts agree, and learns from earlier questions where to start.
 
+    `engine.solve(questions, method)` forgets what it learns. Solve with `method.learning(folder)` to keep it.
+    """
+
+    latent: str = setting(
+        "shift",
+        "shift an opening's states as it is sampled, or let each state pick a token as the paper does",
+        choices=("shift", "state"),
+        added=True,
+        former="state",
+    )
     latents: int = setting(15, "tokens of the opening, L", least=1, most=1024)
-    rounds: int = setting(10, "rounds of refinement at most, K", least=0, most=1000)
-    rollouts: int = setting(8, "openings sampled in a round, M", least=1, most=1024)
-    patience: int = setting(3, "stop after this many rounds with no new best mean Q; 0 never stops", least=0)
+    opening_temperature: float = setting(1.0, "the temperature of shifted openings", least=0.01, added=True)
+    rounds: int = setting(4, "the most rounds of refinement, K", least=0, most=1000, former=10)
+    rollouts: int = setting(2, "openings sampled in a round, M", least=1, most=1024, former=8)
+    lead: int = setting(2, "stop once an answer is this many votes ahead; 0 never stops", least=0, added=True)
+    majority: float = setting(0.6, "archive an episode if this share of rollouts agree", least=0, most=1, added=True)
+    patience: int = setting(3, "with a judge, stop after this many rounds with no new best mean Q; 0 never", least=0)
     advantage: str = setting("normalised", "a rollout's weight, from Q", choices=("raw", "leave-one-out", "normalised"))
     lr: float = setting(4.0, "step size", least=0)
     lr_unit: str = setting("logits", "a step in logits carries across models", choices=("logits", "absolute"))
     significance: float | None = setting(
-        2.0, "undo the rounds unless mean Q rose by this many standard errors; none never does", least=0
+        2.0, "with latent=state, undo the rounds unless mean Q rose by this many standard errors", least=0
     )
-    threshold: float = setting(0.5, "archive an episode if its last round's mean Q reaches this", above=-math.inf)
+    threshold: float = setting(0.5, "with a judge, archive an episode if its last mean Q reaches this", above=-math.inf)
 
     day: bool = setting(True, "start from the momenta of the nearest episodes")
     neighbours: int = setting(7, "episodes retrieved, k", least=1, most=1024)
-    wave: int = setting(25, "questions that read one snapshot of the memory; 1 is the paper's order", least=1)
+    wave: int = setting(50, "questions that read one snapshot of the memory; 1 is the paper's", least=1, former=25)
     capacity: int = setting(20_000, "episodes kept; the oldest give way", least=1, most=MOST_EPISODES)
     memory: str | None = setting(None, "an earlier run's memory to start from, which stays as it is")
     frozen: bool = setting(False, "use that memory, and learn nothing")
@@ -70,6 +83,11 @@ class LatentEvolve(Judged):
             Store(source).require_latents(self.latents)
             object.__setattr__(self, "memory", str(source))
 
+    @property
+    def by_agreement(self) -> bool:
+        """Whether Q is the agreement among the rollouts. Your own `judge` or `criteria` replace that reward."""
+        return self.latent == "shift" and self.judge is None and self.criteria is None
+
     def reads_weaver(self, total: int) -> bool:
         """Whether a new memory loads `weaver` within `total` questions: at a night, unless it brought its own."""
         start = Store(Path(self.memory)).manifest() if self.memory else Manifest(self.latents)
@@ -90,13 +108,18 @@ class LatentEvolve(Judged):
 
 
 def _preset(name: str, default: Any) -> Any:
-    return field(default=default, metadata=LatentEvolve.__dataclass_fields__[name].metadata)
+    """A preset has always had its value, whatever the default has been."""
+    metadata = LatentEvolve.__dataclass_fields__[name].metadata
+    return field(default=default, metadata={**metadata, "former": default} if "former" in metadata else metadata)
 
 
 @dataclass(frozen=True)
 class PaperLatentEvolve(LatentEvolve):
-    """The paper's own settings, where the defaults differ from them."""
+    """LatentEvolve as in its paper, where each latent picks one token and the model's judgement is the reward."""
 
+    latent: str = _preset("latent", "state")
+    rounds: int = _preset("rounds", 10)
+    rollouts: int = _preset("rollouts", 8)
     advantage: str = _preset("advantage", "raw")
     lr: float = setting(0.3, "step size, which the paper states in absolute terms", least=0)
     lr_unit: str = _preset("lr_unit", "absolute")

@@ -1,8 +1,10 @@
-"""A day: start one question's latents from the weaver and the memory, and refine them on the judge's scores."""
+"""What every day does: start a question's latents from the weaver and the memory, and make an episode of them."""
 
-import math
 import statistics
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,12 +17,11 @@ from latentfuse.methods.latentevolve import LatentEvolve
 from latentfuse.methods.latentevolve.memory import Memory, stack
 from latentfuse.methods.latentevolve.store import Episode
 from latentfuse.methods.latentevolve.weaver import Weaver
-from latentfuse.methods.shared.judge import CALCULATION, CLARITY, COMPREHENSION, FINAL_ANSWER, FORMAT, Judge
 from latentfuse.methods.shared.lm_head import LatentHead, reproducible
-from latentfuse.methods.shared.rollouts import Rollouts
+from latentfuse.runtime.account import Account
 from latentfuse.runtime.execute.step import to_device
 
-CRITERIA = {FINAL_ANSWER: 1.0, COMPREHENSION: 1.0, CALCULATION: 1.0, FORMAT: 2.0, CLARITY: 2.0}
+KEPT_MOMENTA = 256  # on the device, since each costs a pass of the weaver
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,14 @@ def advantages(quality: list[float], kind: str) -> list[float]:
     return [(q - mean) / scale for q in quality]
 
 
-def has_risen(first: list[float], last: list[float], errors: float | None) -> bool:
-    """Whether the mean rose by more than `errors` standard errors: Welch's t, which any scale of Q leaves alike."""
-    variance = (statistics.pvariance(first) + statistics.pvariance(last)) / max(len(first) - 1, 1)
-    return errors is None or statistics.mean(last) - statistics.mean(first) > errors * math.sqrt(variance)
+def _momentum(memory: Memory, weaver: Weaver | None, device: torch.device, number: int) -> tuple[Tensor, str]:
+    """The part of an episode's journey that the current weaver has not absorbed, and its question's id."""
+    base, refined, mask = stack([episode := memory.episode(number)], device)
+    return ((refined - (weaver(base) if weaver else base)) * mask)[0], episode.note["id"]
 
 
 @dataclass(frozen=True)
-class Day:
+class Day(ABC):
     """The method that answers one wave."""
 
     settings: LatentEvolve
@@ -52,76 +53,50 @@ class Day:
     weaver: Weaver | None
     cycle: int  # counted from 1 over the memory's life
 
-    async def solve(self, question: Question, model: Model) -> Solution:
-        settings, head = self.settings, LatentHead(model.checkpoint, model.account)
-        rollouts = Rollouts(question, model, Judge(settings, CRITERIA, question, model))
-        greedy = await rollouts.greedy(settings.latents, settings.latents)
-        base = greedy.hidden_states
-        start, neighbours = self.start(base)
-        if self.weaver:
-            model.account.compute += self.weaver.compute(1 + len(neighbours), settings.latents)
-        latents, scores = await self.refine(question, rollouts, start, head)
-        means = [statistics.mean(quality) for quality in scores]
-        # A step follows the judge's noise as readily as its signal, and on noise it only garbles the opening.
-        undone = len(scores) > 1 and not has_risen(scores[0], scores[-1], settings.significance)
-        if undone:
-            latents = start
+    @abstractmethod
+    async def solve(self, question: Question, model: Model) -> Solution: ...
 
-        [started] = rollouts.openings(head.likeliest(head.logits(start)))
-        [opening] = rollouts.openings(head.likeliest(head.logits(latents)))
-        answer = await rollouts.answer(opening)
-        quality = means[0 if undone else -1] if means else -math.inf
-        archived = quality >= settings.threshold and not settings.frozen
-        trace = {"rewards": means, "neighbours": neighbours, "opening_started": model.chat.decode(started)}
-        trace |= {**rollouts.trace(tuple(greedy.token_ids), opening), "undone": undone}
-        trace |= {"archived": archived, "cycle": self.cycle}
-        if means:
-            trace |= {"start_reward": means[0], "kept_reward": quality}
-        vectors = {"final_base": base, "final_start": start, "final": latents}
-        if not archived:
-            return Solution(answer, trace, latents=vectors)
-        note = {"id": question.id, "question": question.statement, "length": len(base), "quality": quality}
-        note |= {name: trace[name] for name in ("opening_before", "opening_after")}
-        before, after = (self._padded(rows).cpu().numpy() for rows in (base, latents))
-        return Lesson(answer, trace, latents=vectors, episode=Episode(before, after, note))
+    @property
+    def lr(self) -> float:
+        return self.settings.lr / self.head.gain if self.settings.lr_unit == "logits" else self.settings.lr
 
-    async def refine(
-        self, question: Question, rollouts: Rollouts, latents: Tensor, head: LatentHead
-    ) -> tuple[Tensor, list[list[float]]]:
-        """The latents after the rounds of policy gradient (Eq. 6), and each round's scores."""
-        settings = self.settings
-        lr = settings.lr / self.head.gain if settings.lr_unit == "logits" else settings.lr
-        scores, means = [], []
-        for round in range(settings.rounds):
-            keys = [question.key("opening", round, sample) for sample in range(settings.rollouts)]
-            tokens = head.sample(head.logits(latents), keys)
-            scores.append(quality := await rollouts.quality(rollouts.openings(tokens)))
-            # Logits are not kept over the rollouts, when every question of the wave would hold a copy.
-            logits = head.logits(latents) if settings.advantage == "raw" else None
-            latents = latents + lr * head.gradient(tokens, advantages(quality, settings.advantage), logits)
-            means.append(statistics.mean(quality))
-            if 0 < settings.patience <= round - means.index(max(means)):
-                break
-        return latents, scores
+    def has_stalled(self, means: list[float]) -> bool:
+        """Whether `patience` rounds have passed since the one with the best mean Q."""
+        return 0 < self.settings.patience < len(means) - means.index(max(means))
 
     @torch.no_grad()
-    def start(self, base: Tensor) -> tuple[Tensor, list[dict[str, Any]]]:
+    def start(self, base: Tensor, account: Account) -> tuple[Tensor, list[dict[str, Any]]]:
         """The weaver's latents plus the neighbours' momenta (Eq. 5 and 8), and those neighbours for the trace."""
-        cosines = self.memory.nearest(base[0], self.settings.neighbours) if self.settings.day else {}
-        episodes = [self.memory.episode(number) for number in cosines]
-        woven = self._padded(base)[None]
-        if episodes:
-            bases, refined, mask = stack(episodes, base.device)
-            woven = torch.cat([woven, bases])
+        settings, latents = self.settings, self._padded(base)
+        cosines = self.memory.nearest(base[0], settings.neighbours) if settings.day else {}
+        # The weaver reads one episode at a time, so its rounding owes nothing to the rest of the wave.
         with reproducible(base.device):
-            # One batch a question, whose shape and so whose rounding owe nothing to the rest of the wave.
-            woven = self.weaver(woven) if self.weaver else woven
-            latents = woven[0]
-            if episodes:  # a momentum is the part of a journey that the current weaver has not absorbed
+            if self.weaver:
+                latents = self.weaver(latents[None])[0]
+                account.compute += self.weaver.compute(1 + len(cosines), settings.latents)
+            found = [self._momenta(base.device, number) for number in cosines]
+            if found:
                 shares = to_device(np.array([*cosines.values()], np.float32), base.device).softmax(0)
-                latents = latents + (shares[:, None, None] * (refined - woven[1:]) * mask).sum(0)
-        found = zip(cosines.items(), episodes, strict=True)
-        return latents[: len(base)], [{"episode": n, "id": it.note["id"], "cosine": c} for (n, c), it in found]
+                latents = latents + (shares[:, None, None] * torch.stack([it for it, _ in found])).sum(0)
+        listed = zip(cosines.items(), found, strict=True)
+        return latents[: len(base)], [{"episode": n, "id": name, "cosine": c} for (n, c), (_, name) in listed]
+
+    def lesson(self, question: Question, solution: Solution, quality: float, needed: float) -> Solution:
+        """The solution, with its latents as an episode if their `quality` is what the memory needs."""
+        archived = quality >= needed and not self.settings.frozen
+        trace, vectors = solution.trace | {"archived": archived, "cycle": self.cycle}, solution.latents
+        if not archived:
+            return Solution(solution.output, trace, latents=vectors)
+        base, refined = vectors["final_base"], vectors["final"]
+        note = {"id": question.id, "question": question.statement, "length": len(base), "quality": quality}
+        note |= {name: trace[name] for name in ("opening_before", "opening_after")}
+        before, after = (self._padded(rows).cpu().numpy() for rows in (base, refined))
+        return Lesson(solution.output, trace, latents=vectors, episode=Episode(before, after, note))
+
+    @cached_property
+    def _momenta(self) -> Callable[[torch.device, int], tuple[Tensor, str]]:
+        # It does not refer to the day, or the cycle would keep an old weaver on the device through a night.
+        return lru_cache(KEPT_MOMENTA)(partial(_momentum, self.memory, self.weaver))
 
     def _padded(self, latents: Tensor) -> Tensor:
         return F.pad(latents, (0, 0, 0, self.settings.latents - len(latents)))

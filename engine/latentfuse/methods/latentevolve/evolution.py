@@ -12,6 +12,8 @@ from latentfuse.methods.latentevolve import LatentEvolve
 from latentfuse.methods.latentevolve.day import Day, Lesson
 from latentfuse.methods.latentevolve.memory import Memory
 from latentfuse.methods.latentevolve.night import consolidate, require_weaver
+from latentfuse.methods.latentevolve.shifts import ShiftDay
+from latentfuse.methods.latentevolve.states import StateDay
 from latentfuse.methods.latentevolve.store import MANIFEST, Manifest, Store, read_episode, write_episodes
 from latentfuse.methods.latentevolve.weaver import Weaver, out_of_memory
 from latentfuse.methods.shared.learning import Learning
@@ -80,7 +82,8 @@ class Evolution(Learning):
                     "lower kv_tokens or gpu_memory_utilization, and run it again"
                 ) from None
         cycle = 1 + manifest.questions // self.settings.period
-        return Day(self.settings, self._head, self._memory, self._weaver.get(manifest.weaver or ""), cycle)
+        day = ShiftDay if self.settings.latent == "shift" else StateDay
+        return day(self.settings, self._head, self._memory, self._weaver.get(manifest.weaver or ""), cycle)
 
     def keep(self, index: int, solution: Solution) -> Solution:
         path = self.store.pending_path(index)

@@ -68,7 +68,7 @@ def read_verdict(text: str) -> float | None:
 
 
 class Judge:
-    """Scores one question's answers. With `pass_mark`, a criterion counts as 1 from there up, and as 0 below."""
+    """Scores one question's answers. With `pass_marks`, a criterion counts as 1 from its mark up, and as 0 below."""
 
     def __init__(
         self,
@@ -76,9 +76,9 @@ class Judge:
         criteria: Mapping[str, float],
         question: Question,
         model: Model,
-        pass_mark: float | None = None,
+        pass_marks: Sequence[float] = (),
     ) -> None:
-        self._settings, self._criteria, self._pass_mark = settings, settings.criteria or criteria, pass_mark
+        self._settings, self._criteria, self._pass_marks = settings, settings.criteria or criteria, pass_marks
         self._question, self._model = question, model.named("judge")
         self.calls = self.unreadable = 0  # answers judged, and verdicts that said neither Yes nor No
 
@@ -89,26 +89,35 @@ class Judge:
             asked = self._question.transcript + self._question.statement
             return [_finite(self._settings.judge(asked, answer.text)) for answer in answers]
         table, weights = await self.scores(answers), self._criteria.values()
-        if self._pass_mark is not None:
-            table = [[float(score >= self._pass_mark) for score in row] for row in table]
+        if marks := self._pass_marks:
+            table = [[float(score >= mark) for score, mark in zip(row, marks, strict=True)] for row in table]
         return [math.fsum(s * w for s, w in zip(row, weights, strict=True)) / math.fsum(weights) for row in table]
 
     async def scores(self, answers: Sequence[Output]) -> list[list[float]]:
         """[answer][criterion], from 0 to 1."""
         if not answers:
             return []
-        model, (head, gap, tails) = self._model, self._layout
-        written = self._settings.verdict_tokens if self._settings.verdicts == "written" else 0
-        room = max(model.room - len(head) - len(gap) - max(map(len, tails)) - written, 1)
-        # As ids, so that nothing is tokenised again; without markers, so that an answer cannot end the turn.
-        # Of an answer that leaves no room for the review, the judge reads the end.
-        texts = ([token for token in answer.token_ids if token not in self._markers][-room:] for answer in answers)
-        prompts = [(context, tail) for context in (model.context(head, text + gap) for text in texts) for tail in tails]
+        model, count = self._model, len(self._criteria)
+        prompts = self._prompts(answers)
         if self._settings.verdicts == "written":
             flat = await model.gather(self._written(*prompt) for prompt in prompts)
         else:
             flat = self._yes_shares(await model.gather(self._reply_state(*prompt) for prompt in prompts))
-        return [flat[first : first + len(tails)] for first in range(0, len(flat), len(tails))]
+        return [flat[first : first + count] for first in range(0, len(flat), count)]
+
+    def _prompts(self, answers: Sequence[Output]) -> list[tuple[Context, list[int]]]:
+        """For each answer and criterion: a context that holds the answer, and the tokens that ask about it."""
+        model, (head, gap, tails) = self._model, self._layout
+        room = max(self._room(tails) - len(head) - len(gap), 1)
+        # As ids, so that nothing is tokenised again; without markers, so that an answer cannot end the turn.
+        # Of an answer that leaves no room for the review, the judge reads the end.
+        texts = ([token for token in answer.token_ids if token not in self._markers][-room:] for answer in answers)
+        return [(context, tail) for context in (model.context(head, text + gap) for text in texts) for tail in tails]
+
+    def _room(self, tails: list[list[int]]) -> int:
+        """The positions that are left for what precedes a criterion."""
+        written = self._settings.verdict_tokens if self._settings.verdicts == "written" else 0
+        return self._model.room - max(map(len, tails)) - written
 
     @cached_property
     def _layout(self) -> tuple[Context, list[int], list[list[int]]]:
@@ -117,10 +126,14 @@ class Judge:
         asked = self._question.transcript + self._question.prompt
         start = f"Review this response.\n\nQuestion:\n{asked}\n\nResponse:\n{chat.CUT}\n\n{chat.CUT}"
         pieces = [chat.pieces([{"role": "user", "content": f"{start}{text} {request}"}]) for text in self._criteria]
-        # A model whose template opens a thought would start to think, and not say Yes or No.
+        return self._model.context(pieces[0][0]), pieces[0][1], [tail + self._closing for _, _, tail in pieces]
+
+    @cached_property
+    def _closing(self) -> list[int]:
+        """Ends a thought that the template opens. The model would start to think in it, and not say Yes or No."""
+        chat = self._model.chat
         opened = chat.opened_thought(False).strip()
-        closing = chat.encode(f"\n{THOUGHT_MARKERS[opened]}\n\n") if opened else []
-        return self._model.context(pieces[0][0]), pieces[0][1], [tail + closing for _, _, tail in pieces]
+        return chat.encode(f"\n{THOUGHT_MARKERS[opened]}\n\n") if opened else []
 
     @cached_property
     def _markers(self) -> frozenset[int]:
@@ -152,10 +165,13 @@ class Judge:
         rows, yes = self._yes_and_no
         self._model.account.compute += Compute(flops=2 * len(states) * rows.numel())
         with reproducible(rows.device):
-            shares = (torch.stack(states)[:, None] * rows).sum(-1).softmax(-1)[:, :yes].sum(-1).tolist()
+            shares = self._shares((torch.stack(states)[:, None] * rows).sum(-1), yes).tolist()
         if not all(map(math.isfinite, shares)):
             raise FloatingPointError("the judge's logits are not finite; use bfloat16 instead of float16")
         return shares
+
+    def _shares(self, logits: Tensor, yes: int) -> Tensor:
+        return logits.softmax(-1)[:, :yes].sum(-1)
 
     async def _written(self, answer: Context, tail: list[int]) -> float:
         cap = self._settings.verdict_tokens  # a verdict is no answer, so the question's decoding is not its own
@@ -165,6 +181,25 @@ class Judge:
         score = read_verdict(reply.text)
         self.unreadable += score is None
         return score or 0.0  # a verdict that says neither is no pass
+
+
+class FollowUpJudge(Judge):
+    """Asks about an answer in the next turn of its own chat, on its KV. The answers must keep their contexts."""
+
+    def _prompts(self, answers: Sequence[Output]) -> list[tuple[Context, list[int]]]:
+        room = max(self._room(self._turns), 1)
+        # The template closes the answer's turn itself, whether or not the answer stopped.
+        ended = (it.context.cut(min(len(it.context) - (it.finish_reason == "stop"), room)) for it in answers)
+        return [(context, turn) for context in ended for turn in self._turns]
+
+    @cached_property
+    def _turns(self) -> list[list[int]]:
+        chat, request = self._model.chat, REQUESTS[self._settings.verdicts]
+        return [chat.follow_up(self._question, f"{text} {request}") + self._closing for text in self._criteria]
+
+    def _shares(self, logits: Tensor, yes: int) -> Tensor:
+        """From the margin of Yes over No, in double precision, so that two confident verdicts still rank."""
+        return (logits[:, :yes].logsumexp(-1) - logits[:, yes:].logsumexp(-1)).double().sigmoid()
 
 
 def _finite(value: float) -> float:

@@ -21,7 +21,8 @@ struct Attender {
     float* const spare = fresh + 2 * TASK_ROWS * group * size;
     static constexpr bool PAIRS = sizeof(Packed<W>) < sizeof(float);
     const bool paneled = PAIRS && head_dim == width;
-    mutable KeyPanels<W> panels{reinterpret_cast<char*>(spare)};
+    KeyPanels<W> panels{reinterpret_cast<char*>(spare)};
+    KeyFetcher<W> fetcher{head_dim, op.cache.kv_heads * op.cache.slots * head_dim};
 
     const float* query(Int row, Int head, Int g) const {
         return op.q + (row * op.cache.heads + head * group + g) * head_dim;
@@ -39,11 +40,6 @@ struct Attender {
                                 queries + (m * group + lead) * width + g * STEP);
     }
 
-    // Whether the task's m-th row is the first to read its keys of a block.
-    bool misses(Int row, Int m, Int block) const {
-        return sees(row, block) && (!m || op.shared[row] < std::min<Int>(block * KEYS + KEYS, op.positions[row]) - 8);
-    }
-
     Keys<W> keys_of(Int row, Int head, Int block) const {
         if (!sees(row, block)) return {};
         const Int first = std::max(first_key(row), block * KEYS), plane = op.cache.slots * head_dim;
@@ -52,7 +48,7 @@ struct Attender {
     }
 
     // The group's partials for the task's m-th row.
-    void attend(Keys<W> keys, Int m, float* partials, KeyFetcher<W>& fetcher) const {
+    void attend(Keys<W> keys, Int m, float* partials) {
         const Int count = keys.count;
         if (width != head_dim) {
             W* padded = reinterpret_cast<W*>(spare);
@@ -92,8 +88,35 @@ struct Attender {
         Int head, first, rows, block, end;
     };
 
+    // The keys of a block that the task's m-th row is the first to read.
+    Keys<W> new_keys(const Task& task, Int block, Int m) const {
+        const Int row = task.first + m, shared = m ? op.shared[row] - std::max(first_key(row), block * KEYS) : 0;
+        Keys<W> keys = keys_of(row, task.head, block);
+        const Int old = std::clamp<Int>(shared, 0, keys.count);
+        keys.slots += old, keys.count -= old;
+        return keys;
+    }
+
+    // How far the fetcher's queue reaches: to the m-th row of this task's first block.
+    struct Reach {
+        Task task;
+        Int m;
+        bool in_next_task;
+    } reach{};
+
+    void fill_queue(const Task& next) {
+        while (fetcher.is_short()) {
+            if (reach.task.block == reach.task.end) {
+                if (reach.in_next_task || next.head == op.cache.kv_heads) return;
+                reach = {next, 0, true};
+            }
+            fetcher.queue(new_keys(reach.task, reach.task.block, reach.m));
+            if (++reach.m == reach.task.rows) reach.m = 0, ++reach.task.block;
+        }
+    }
+
     // The partials of up to `most` rows from `first`, as long as each one's keys begin with those of the one before.
-    Int attend_paneled(Int first, Int most, Int head, Int block, float* partials, KeyFetcher<W>& fetcher) const {
+    Int attend_paneled(Int first, Int most, Int head, Int block, float* partials) {
         Keys<W> keys = keys_of(first, head, block);
         Int rows = 1, seen[TASK_ROWS] = {keys.count};
         for (; rows < most; seen[rows++] = keys.count) {
@@ -122,14 +145,14 @@ struct Attender {
         Mask broken{};
         for (Int i = 0; seen[0] < keys.count && i < rows * group; ++i)
             for (Int at = 0; at < width; at += LANES) broken |= load(partials + i * size + at) * 0.f != 0.f;
-        return any(broken) ? attend_paneled(first, 1, head, block, partials, fetcher) : rows;
+        return any(broken) ? attend_paneled(first, 1, head, block, partials) : rows;
     }
 
     // Computes the block for the task's m-th row, or for all from there that read the same keys. Returns their count.
-    Int attend_from(const Task& task, Int block, Int m, float* partials, KeyFetcher<W>& fetcher) const {
+    Int attend_from(const Task& task, Int block, Int m, float* partials) {
         const Int first = task.first + m;
         if constexpr (PAIRS)
-            if (paneled) return attend_paneled(first, task.rows - m, task.head, block, partials, fetcher);
+            if (paneled) return attend_paneled(first, task.rows - m, task.head, block, partials);
         const Keys<W> keys = keys_of(first, task.head, block);
         if constexpr (ACROSS_ROWS) {
             auto same = [&](auto it) { return it.count == KEYS && std::equal(it.slots, it.slots + KEYS, keys.slots); };
@@ -141,32 +164,29 @@ struct Attender {
                 return rows;
             }
         }
-        attend(keys, m, partials, fetcher);
+        attend(keys, m, partials);
         return 1;
     }
 
     // Writes the rows' partials of each block from `partials` on, and calls `done(m)`. `next` is the likely next task.
     template <class Done>
-    INLINE void walk(const Task& task, const Task& next, float* partials, Done done) const {
-        auto next_miss = [&](Int block, Int m) -> Keys<W> {
-            for (++m; block < task.end; ++block, m = 0)
-                for (; m < task.rows; ++m)
-                    if (misses(task.first + m, m, block)) return keys_of(task.first + m, task.head, block);
-            if (next.head == op.cache.kv_heads) return {};
-            return keys_of(next.first, next.head, std::max(next.block, first_block(next.first)));
-        };
-        KeyFetcher<W> fetcher;
+    INLINE void walk(const Task& task, const Task& next, float* partials, Done done) {
+        const Task& guess = reach.task;
+        if (!reach.in_next_task || guess.head != task.head || guess.first != task.first || guess.end != task.end)
+            reach = {task, 0, false}, fetcher.drop_queue();
+        reach.in_next_task = false;
         for (Int block = task.block; block < task.end; ++block)
             for (Int m = 0, computed = 0; m < task.rows; ++m) {
                 if (!sees(task.first + m, block)) continue;
-                if (misses(task.first + m, m, block)) fetcher = {next_miss(block, m)};
-                if (m >= computed) computed = m + attend_from(task, block, m, partials + m * group * size, fetcher);
+                fill_queue(next);
+                fetcher.will_read(new_keys(task, block, m).count);
+                if (m >= computed) computed = m + attend_from(task, block, m, partials + m * group * size);
                 done(m);
             }
     }
 
     // A task is a KV head and a run of rows.
-    void by_rows(Worker& worker, Int end) const {
+    void by_rows(Worker& worker, Int end) {
         const Groups runs(op.rows, std::clamp<Int>(op.rows * op.cache.kv_heads / (4 * worker.count), 1, TASK_ROWS));
         auto task_at = [&](Int i) {
             return Task{i / runs.groups, runs.first(i % runs.groups), runs.size(i % runs.groups), 0, end};
@@ -181,7 +201,7 @@ struct Attender {
     }
 
     // For few rows, a task is a KV head and a block, and merging is a phase of its own.
-    void by_blocks(Worker& worker, Int end) const {
+    void by_blocks(Worker& worker, Int end) {
         auto partials = [&](Int task, Int row) { return op.partials + (task * op.rows + row) * group * size; };
         auto task_at = [&](Int i) { return Task{i / end, 0, op.rows, i % end, i % end + 1}; };
         Int packed_head = -1;
@@ -199,7 +219,7 @@ struct Attender {
         }
     }
 
-    void run(Worker& worker) const {
+    void run(Worker& worker) {
         Int end = 0;
         for (Int row = 0; row < op.rows; ++row) end = std::max(end, end_block(row));
         const bool few = op.rows <= TASK_ROWS && op.rows * op.cache.kv_heads < 64 * worker.count;

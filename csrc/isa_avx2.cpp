@@ -18,10 +18,7 @@ constexpr bool BYTES_KEEP_OFFSET = false;
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
-// In assembly, since compilers otherwise load an operand once for each use, or move the sums about and spill them.
-INLINE void accumulate(Floats& sum, Floats a, Floats b) {
-    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-}
+INLINE void accumulate(Floats& sum, Floats a, Floats b) { ADD_WITH("vfmadd231ps", sum, a, b); }
 
 // Two products are added in 16 bits, which hold them only if both factors are below 128. So w takes the sign of x.
 INLINE void add_bytes(Mask& sum, Words w, Words x) {

@@ -23,11 +23,9 @@ constexpr bool BYTES_KEEP_OFFSET = true;
 
 INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
-INLINE void accumulate(Floats& sum, Floats a, Floats b) {
-    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-}
+INLINE void accumulate(Floats& sum, Floats a, Floats b) { ADD_WITH("vfmadd231ps", sum, a, b); }
 
-INLINE void add_bytes(Mask& sum, Words w, Words x) { asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x)); }
+INLINE void add_bytes(Mask& sum, Words w, Words x) { ADD_WITH("vpdpbusd", sum, w, x); }
 
 INLINE bool any(Mask mask) { return _mm512_movepi32_mask((__m512i)mask); }
 
@@ -67,9 +65,7 @@ struct Dot<Bf16> {
     static constexpr int PARTS = 1;
     static INLINE Words weights(const Bf16* w, int) { return load<Words>(w); }
     static INLINE Words inputs(const Bf16* x, int) { return load<Words>(x); }
-    static INLINE void add(Floats& sum, Words w, Words x) {
-        asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
-    }
+    static INLINE void add(Floats& sum, Words w, Words x) { ADD_WITH("vdpbf16ps", sum, w, x); }
     static INLINE void pack(const float* x, Bf16* packed) {
         store(packed, _mm512_cvtne2ps_pbh(load(x + LANES), load(x)));
     }

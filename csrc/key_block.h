@@ -37,19 +37,43 @@ struct Keys {
     Int count, width;
 };
 
-// Fetches the next keys and values that are not in cache, as four streams.
+// A queue of the keys and values that are due and not in cache. The arithmetic calls `advance` now and then, and each
+// call fetches as many keys as have been read for a call so far. Memory is so kept busy evenly, whatever the shapes.
 template <class W>
-struct KeyFetcher {
-    Keys<W> keys{};
-    Int done = 0, half = (keys.count + 1) / 2;
+class KeyFetcher {
+  public:
+    KeyFetcher(Int width, Int to_values) : width(width), to_values(to_values) {}
+
+    bool is_short() const { return queued < read + 2 * KEYS; }
+    void drop_queue() { read = fetched = queued; }
+
+    void queue(const Keys<W>& keys) {
+        for (Int key = 0; key < keys.count; ++key) ring[queued++ % RING] = keys.k + keys.slots[key] * width;
+    }
+
+    // The next `count` keys of the queue are about to be read.
+    void will_read(Int count) {
+        fetch_until(std::min(read += count, queued));
+        pace = calls ? std::min((ONE + ONE / 64) * read / calls, 8 * ONE) + 1 : 2 * ONE;
+    }
 
     INLINE void advance() {
-        if (done == half) return;
-        const Int low = keys.slots[done] * keys.width, high = keys.slots[keys.count - half + done] * keys.width;
-        for (Int at = 0; at < keys.width; at += LINE / sizeof(W))
-            UNROLL for (int i = 0; i < 4; ++i)
-                __builtin_prefetch((i % 2 ? keys.v : keys.k) + (i / 2 ? high : low) + at, 0, 2);
-        ++done;
+        ++calls, credit += pace;
+        fetch_until(std::min(fetched + credit / ONE, queued));
+        credit %= ONE;
+    }
+
+  private:
+    static constexpr size_t RING = 4 * KEYS, ONE = 256;  // `pace` and `credit` count a key as ONE
+    const Int width, to_values;
+    const W* ring[RING];
+    size_t queued = 0, fetched = 0, read = 0, calls = 0, pace = 0, credit = 0;
+
+    INLINE void fetch_until(size_t end) {
+        for (size_t key = fetched; key < end; ++key)
+            for (const W *k = ring[key % RING], *last = k + width; k < last; k += LINE / sizeof(W))
+                __builtin_prefetch(k), __builtin_prefetch(k + to_values);
+        fetched = std::max(fetched, end);
     }
 };
 

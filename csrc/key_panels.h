@@ -44,7 +44,9 @@ struct KeyPanels {
             for (Int first = 0; first <= last; first += STRIPS) {
                 auto panel = [&](Int i) { return lines + (std::min(first + i, last) * width + at) / 2 * LINE; };
                 add_tile<Halves, M>(x[0], none, {panel(0), panel(1), panel(2), panel(3)}, length / 2,
-                                    totals[first / STRIPS][0], [] {});
+                                    totals[first / STRIPS][0], [&, word = 0]() mutable __attribute__((always_inline)) {
+                                        if (word++ % 8 == 0) fetcher.advance();
+                                    });
             }
         }
         for (int m = 0; m < M; ++m)

@@ -4,6 +4,15 @@
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
 
+// Adds to `sum` with one x86 instruction, since compilers otherwise load an operand once for each use, or move the sums
+// about and spill them. It works on a copy: GCC may keep a whole array in memory if an element is an asm's operand.
+#define ADD_WITH(instruction, sum, a, b)                                       \
+    do {                                                                       \
+        auto held = sum;                                                       \
+        asm volatile(instruction " %2, %1, %0" : "+v"(held) : "v"(a), "v"(b)); \
+        sum = held;                                                            \
+    } while (false)
+
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef int32_t Mask __attribute__((vector_size(4 * LANES)));

@@ -72,20 +72,29 @@ def save_figures(report: Report, folder: Path) -> list[Path]:
     return paths
 
 
+def _mark(tally: Tally) -> list[float]:
+    accuracy, interval = tally.accuracy(tally.scores)
+    return [100 * y for y in (accuracy, *interval)]
+
+
+def against_compute(tallies: dict[str, Tally], suffix: str = "") -> Chart:
+    """A point for each of these graded methods, by its name, and a curve for a vote over each count of its samples."""
+    series: dict[str, list[Point]] = {}
+    for name, tally in tallies.items():
+        if counted := tally.totals["counted"]:
+            series[name] = [(tally.totals["flops"] / counted / 1e9, *_mark(tally))]
+        if curve := tally.by_samples.values():
+            series[f"{name}, maj@k"] = [(it["flops"] / 1e9, 100 * it["maj"]) for it in curve]
+    return Chart(f"Accuracy against compute{suffix}", "GFLOPs per question", _ACCURACY, series, counts=False)
+
+
 def _accuracy_charts(report: Report, tallies: list[Tally], suffix: str) -> Iterator[Chart]:
     scored = {tally: report.summaries[tally] for tally in tallies if tally.scores}
-    marks = {tally: [100 * y for y in (it["accuracy"], *it["accuracy_interval"])] for tally, it in scored.items()}
-    series: dict[str, list[Point]] = {}
-    for tally, summary in scored.items():
-        if "flops" in summary:
-            series[report.names[tally]] = [(summary["flops"] / 1e9, *marks[tally])]
-        if curve := tally.by_samples.values():
-            series[f"{report.names[tally]}, maj@k"] = [(it["flops"] / 1e9, 100 * it["maj"]) for it in curve]
-    if series:
-        yield Chart(f"Accuracy against compute{suffix}", "GFLOPs per question", _ACCURACY, series, counts=False)
+    if (chart := against_compute({report.names[it]: it for it in scored}, suffix)).series:
+        yield chart
     for mode in dict.fromkeys(summary["latency"] for summary in scored.values()):  # they must not share an axis
-        series = {
-            report.names[it]: [(own["latency_p50"], *marks[it])] for it, own in scored.items() if own["latency"] == mode
+        series: dict[str, list[Point]] = {
+            report.names[it]: [(own["latency_p50"], *_mark(it))] for it, own in scored.items() if own["latency"] == mode
         }
         yield Chart(f"Accuracy against latency{suffix}", f"median seconds, {mode}", _ACCURACY, series, counts=False)
 

@@ -108,8 +108,10 @@ class Parser(argparse.ArgumentParser):
             return arguments
         try:
             merged = self._parse_strictly([*self._file_words(Path(arguments.config).expanduser()), *words])
-        except (ValueError, RecursionError) as error:
+        except ValueError as error:
             raise InputError(f"{arguments.config}: {error}") from None
+        except RecursionError:
+            raise InputError(f"{arguments.config}: too deeply nested to hold options") from None
         vars(merged).update({name: value for name, value in vars(arguments).items() if name in self._repeated})
         return merged
 

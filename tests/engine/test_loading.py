@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import json
+import pickle
 import re
 import subprocess
 import sys
@@ -75,7 +76,14 @@ def test_pickled_views_of_shared_storage(zipped, tmp_path):
     state[name] = torch.cat([state[name].T, state[name].T * 2], 1)[:, 112:].T
     state["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(8)
     torch.save(state, path := tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
-    assert_loads_as_transformers(tmp_path)
+    try:
+        torch.load(path, weights_only=True)
+    except pickle.UnpicklingError:  # the latest torch reads only the zipped format safely
+        assert not zipped
+        with pytest.raises(ValueError, match=r"pytorch_model\.bin .* format of torch before 1\.6"):
+            Engine(tmp_path)
+    else:
+        assert_loads_as_transformers(tmp_path)
     for size in (path.stat().st_size - 100, 30, 0):
         path.write_bytes(path.read_bytes()[:size])
         with pytest.raises(ValueError, match=r"pytorch_model\.bin is damaged"):

@@ -32,7 +32,7 @@ REFUSALS = {
     "run --dataset long.jsonl": "line 1: a text is over the limit of 8,000,000 characters",
     "run --dataset nested.json": "too deeply nested",
     "run --config huge.json": "too many for a settings file",
-    "run --config nested.json": "nested.json: maximum recursion depth",
+    "run --config nested.json": "nested.json: too deeply nested",
     "solve -": "over the limit of 8,000,000 characters",
     "run --repeats 1000000000": "--repeats is 1000000000; it must be at most 1,024",
     "run --workers 1025 --ray-address auto --dry-run": "at most 1,024",

@@ -65,7 +65,9 @@ def by_name(op, arguments, named):
     return dict(zip((it.name for it in op._schema.arguments), arguments, strict=False)) | (named or {})
 
 
-def _varlen_attention(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, scale, window_size, **_):
+def _varlen_attention(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, scale, window_size, **more):
+    # cuDNN, which torch prefers where it can, would start the causal diagonal at the first key.
+    assert more.get("backend") != torch.nn.attention.SDPBackend.CUDNN_ATTENTION.value
     assert (cu_seq_q.tolist(), cu_seq_k.tolist()) == ([0, len(query)], [0, len(key)])
     assert cu_seq_q.dtype == cu_seq_k.dtype == torch.int32 and max_q >= len(query) and max_k >= len(key)
     return flash_attention(query, key, value, scale, window_size)
@@ -90,6 +92,7 @@ def as_on_cuda(libraries=None):
         patch.object(torch.Tensor, "is_cuda", True),
         patch.object(torch.Tensor, "is_cpu", False),
         patch("torch.cuda.device_of", lambda _: torch.cuda.device(-1)),
+        patch("torch.cuda.get_device_capability", lambda _=None: (9, 0)),  # torch chooses an attention kernel by it
         libraries or CudaLibraries(),
     ):
         yield

@@ -95,7 +95,8 @@ def open_tensors(path: Path) -> dict[str, Stored]:
     try:
         return _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
     except pickle.UnpicklingError:
-        raise NotPlainTensors(f"{path} is damaged, or holds more than plain tensors; restore or convert it") from None
+        causes = "is damaged, holds more than plain tensors, or has the format of torch before 1.6"
+        raise NotPlainTensors(f"{path} {causes}; restore or convert it") from None
     except (
         SafetensorError,
         zipfile.BadZipFile,
@@ -124,7 +125,7 @@ def _open_safetensors(path: Path) -> dict[str, Stored]:
 
 
 def _open_pickle(path: Path) -> dict[str, Stored]:
-    """torch.save writes an uncompressed zip archive. Any other, as from before torch 1.6, is read whole."""
+    """torch.save writes an uncompressed zip archive. Any other file is read whole, if torch still reads it."""
     in_place = zipfile.is_zipfile(path)
     if in_place:
         with zipfile.ZipFile(path) as archive:

@@ -17,7 +17,6 @@ from latentfuse.runtime.execute.walks import NONE, Walk
 from latentfuse.runtime.given_states import take_states, with_states
 from latentfuse.runtime.schedule.scheduler import Scheduler
 from latentfuse.runtime.tasks.turns import Turns
-from latentfuse_kernels.arguments import Ints
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Columns:
     """A padded batch. Each of its B sequences has `past` columns whose KV is given, and then n new ones."""
 
     visible: NDArray[np.bool_]  # [B, past + n]: the columns that are attended to
-    positions: Ints  # [B, n]: the new ones' lines of the rotation
+    positions: NDArray[np.integer]  # [B, n]: the new ones' lines of the rotation
 
     @property
     def past(self) -> int:

@@ -121,7 +121,7 @@ class Batch:
         fields[1:3] = -1
         live = fields[:, : len(self)]
         live[0], live[1], live[3], live[4] = self.tokens, self.positions, self.starts, self.shared
-        live[2] = self.slots = np.array(self.own_slots) if self.own_slots else table[live[3] + live[1]]
+        live[2] = self.slots = np.array(self.own_slots, np.int32) if self.own_slots else table[live[3] + live[1]]
         if self.repeated:
             live[2, self.repeated] = -1
         fields[5, : len(self.outputs)] = self.outputs

@@ -20,9 +20,9 @@ from latentfuse import Tap
 from latentfuse_kernels import Ops
 
 gpu = pytest.importorskip("latentfuse_kernels.gpu")
-# One shape for each head size, query group and kind of layer, and one count of rows for each tile.
-MODELS = ["Qwen3-8B:1,32,64,80,128,256,2048", "Qwen2.5-7B-Instruct:16", "gemma-3-12b-it:16", "Qwen3-30B-A3B:1"]
-MODELS += ["Qwen3.5-9B+vocab_size=151936:1"]
+# The first sample reaches every kernel. The second has each head size and query group, and rows for each tile.
+KINDS = ["Qwen3-8B:1,2048", "Qwen3-30B-A3B:1", "Qwen3.5-9B+vocab_size=151936:1"]
+TILES = [*KINDS, "Qwen3-8B:32,64,80,128,256", "Qwen2.5-7B-Instruct:16", "gemma-3-12b-it:16"]
 INT8, INT8_MODELS = "int8|quantise|embed|add_norm|merge", ["Qwen3-8B:1,2048"]
 # What takes the most shared memory: heads of 256, alone and in a group of 32, and the tiles for 128 rows and more.
 LARGEST = ["gemma-3-12b-it:600", "gemma-3-12b-it+num_attention_heads=32+num_key_value_heads=1:1"]
@@ -39,9 +39,11 @@ def builds_for(*words):
     return [json.loads(line) for line in printed.splitlines()]
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_kernels_fit_shared_memory_without_spills(capability):
-    builds = builds_for("--cards", capability, "--dtypes", "bfloat16", "--models", *MODELS)
+@pytest.mark.parametrize(
+    ("capability", "models"), [(90, KINDS), (80, TILES), (90, TILES)], ids=["kinds-90", "tiles-80", "tiles-90"]
+)
+def test_kernels_fit_shared_memory_without_spills(capability, models):
+    builds = builds_for("--cards", capability, "--dtypes", "bfloat16", "--models", *models)
     builds += builds_for("--cards", capability, "--dtypes", "int8-default", "--kernels", INT8, "--models", *INT8_MODELS)
     sources = "".join(path.read_text() for path in Path(gpu.__file__).parent.glob("*.py"))
     launched = set(re.findall(r"^ +(_\w+)\[", sources, re.MULTILINE))

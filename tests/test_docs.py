@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
 from types import SimpleNamespace
@@ -140,6 +141,8 @@ def test_commands_run_in_order(page, folder, tiny_checkpoint, capsys):
     Path("many.jsonl").write_text(BUNDLED.read_text("utf-8") * 200, "utf-8")
     for name, *words in commands(page):
         given = vars(cli._parsers()[1][name].parse(words))
+        if "ray_address" in given and not find_spec("ray"):
+            continue
         if name in ("run", "sweep", "solve", "check"):
             words += ["--model", tiny_checkpoint, "--device", "cpu", "--kv-tokens", "8192"]
         if given.get("drafter"):

@@ -68,10 +68,10 @@ class Cluster:
         return first | {"hardware": first["hardware"] | {"hardware": "; ".join(kinds)}}
 
     def begin(self, method: Any, concurrency: int | None, memory: Path) -> None:
-        import dill  # unlike pickle, it takes a reward that is a lambda or a closure
+        import cloudpickle  # unlike pickle, it takes a reward that is a lambda or a closure
 
         try:
-            self._begin: Call = ("begin", dill.dumps((method, concurrency, memory)))
+            self._begin: Call = ("begin", cloudpickle.dumps((method, concurrency, memory)))
         except (pickle.PicklingError, TypeError) as error:
             raise InputError(
                 f"{type(method).__name__} cannot be sent to a worker ({error}); make that object in solve"

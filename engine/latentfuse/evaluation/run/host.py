@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import traceback
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -78,10 +79,8 @@ class Host:
         return self.worker.describe()
 
     def begin(self, pickled: bytes) -> None:
-        import dill
-
         try:
-            arguments = dill.loads(pickled)
+            arguments = pickle.loads(pickled)
         except ImportError as error:
             raise ValueError(f"a worker cannot import the method: {error}; install it on every node") from error
         self.worker.begin(*arguments)

@@ -1,15 +1,13 @@
 """bench/accuracy.py keeps a run's outcomes, and the accuracy page shows what they hold."""
 
-import json
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
 import pytest
 
-from latentfuse import cli
 from latentfuse.evaluation.run.folder import RunFolder
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -25,15 +23,14 @@ def test_the_page_is_up_to_date(script):
     assert "<!-- table" in page and script.rebuilt(page) == page
 
 
-def test_pieces_of_a_run_add_up_to_one_table_and_keep_no_text(script, tmp_path, tiny_checkpoint):
+def test_pieces_of_a_run_add_up_to_one_table_and_keep_no_text(script, tmp_path, run):
     script.OUTCOMES, records = tmp_path / "outcomes", []
 
     def add(piece, tokens):
-        engine = ["--model", tiny_checkpoint, "--device", "cpu", "--kv-tokens", "8192"]
-        run = ["--method", "cot", "--range", piece, "--max-new-tokens", tokens, "--output-dir", str(tmp_path / piece)]
-        assert cli.main(["run", *engine, *run]) == 0
-        script.add("study/cot", RunFolder(tmp_path / piece / "cot"))
-        records.extend(map(json.loads, (tmp_path / piece / "cot/samples.jsonl").read_text().splitlines()))
+        run.folder = tmp_path / piece
+        assert run("--method", "cot", "--range", piece, "--max-new-tokens", tokens) == 0
+        script.add("study/cot", RunFolder(run.folder / "cot"))
+        records.extend(run.records("cot"))
 
     add("0:2", "3")
     add("2:5", "3")

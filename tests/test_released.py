@@ -88,7 +88,7 @@ def test_a_run_under_former_defaults_is_found_and_keeps_them(capsys):
     assert main(command) == 0
     said = " ".join(capsys.readouterr().err.split())
     assert "keeps them: latent=state rollouts=8 wave=25." in said and "keeps them: strictness=None." in said
-    assert "4 answers are stored" in said and [*Path("runs").iterdir()] == [run]
+    assert "4 answers stored" in said and [*Path("runs").iterdir()] == [run]
 
     assert main([*command, "latent=shift", "--output-dir", str(run)]) == 2
     assert "latent was None and is now 'shift'" in capsys.readouterr().err

@@ -55,7 +55,7 @@ def test_the_accuracy_says_where_many_answers_were_cut_off(tmp_path):
         store(tmp_path / method, method, [0] * 10)
         samples = tmp_path / method / "samples.jsonl"
         samples.write_text(samples.read_text().replace('"answered"', '"truncated"', count))
-    assert "were cut off: 30% in ltpo. " in Report([tmp_path]).sections()[0].caption
+    assert "were cut off: 3 of 10 in ltpo. " in Report([tmp_path]).sections()[0].caption
 
 
 def test_wilson_interval_solves_the_score_test():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from latentfuse.console import console
+from latentfuse.console import console, plural
 from latentfuse.evaluation.report.summary import Tally
 from latentfuse.evaluation.report.tables import Section, gigaflops, percent, print_sections
 from latentfuse.evaluation.run.folder import TUNING
@@ -51,7 +51,7 @@ class Sweep:
 
     def complete(self, loaded: Loaded) -> int:
         """Returns the number of questions that failed. Nothing is chosen while any of the grid's has."""
-        console.print(f"Tuning: {len(self._tuning.method_settings):,} settings.")
+        console.print(f"Tuning: {plural(len(self._tuning.method_settings), 'setting')}.")
         if failures := self._tuning.complete(loaded):
             return failures
         points, rows = {}, []
@@ -65,7 +65,7 @@ class Sweep:
                 cells = {"accuracy": percent(it["accuracy"], it["accuracy_interval"]), "GFLOPs": gigaflops(it["flops"])}
                 rows.append({"method": f"{name} {point}", **cells, "chosen": "yes" * (point == points[name])})
         caption = "These questions chose the setting and so flatter it. They are left out of the result."
-        print_sections(console, [Section(f"Tuning, on the first {self._dev:,} questions", rows, caption)])
+        print_sections(console, [Section(f"Tuning, on the first {plural(self._dev, 'question')}", rows, caption)])
         test = self._test(points)
         for job in test.jobs:
             try:

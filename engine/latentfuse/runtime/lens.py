@@ -47,7 +47,7 @@ def nearest_tokens(checkpoint: Checkpoint, vectors: Tensor, k: int) -> Tokens:
     k, blocks = require_int("k", k, 1, count), range(0, count, TABLE_ROWS)
     for part in rows.split(ROWS):
         cosines = [part @ F.normalize(table.rows(slice(at, min(at + TABLE_ROWS, count)))).T for at in blocks]
-        found += _named(checkpoint, *torch.cat(cosines, 1).topk(k))
+        found += _named(checkpoint, *torch.cat(cosines, 1).clamp_(-1, 1).topk(k))
     return found
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from latentfuse.console import plural
 from latentfuse.evaluation.report.summary import Tally
 from latentfuse.evaluation.report.tables import Section, figure, gigaflops, percent, print_sections
 from latentfuse.evaluation.run.folder import stored_methods, stored_runs
@@ -147,8 +148,12 @@ class Report:
 
     def _notes(self) -> str:
         """What whoever cites an accuracy must know: how its settings were chosen, and which reward it had."""
-        sentence = " {} has {chosen}, the best of {settings} settings on {dev} other questions."
-        tuned = [sentence.format(it.label, **it.results["tuning"]) for it in self.tallies if "tuning" in it.results]
+        tuned = [
+            f" {it.label} has {tuning['chosen']}, the best of {plural(tuning['settings'], 'setting')}"
+            f" on {plural(tuning['dev'], 'other question')}."
+            for it in self.tallies
+            if (tuning := it.results.get("tuning"))
+        ]
         rewards = dict.fromkeys(f" The reward of {self.names[it]} is {it.reward}." for it in self.tallies if it.reward)
         return "".join([*tuned, *rewards])
 
@@ -171,9 +176,13 @@ class Report:
 
     def _cut_off(self) -> str:
         """A token cap that is too low looks like a weak model, so the accuracy's caption names it."""
-        shares = {it.label: sums["truncated"] / max(sums["finished"], 1) for it, sums in self.summaries.items()}
-        many = ", ".join(f"{share:.0%} in {label}" for label, share in shares.items() if share > 0.1)
-        return f" Many answers were cut off: {many}. Try a higher --max-new-tokens." if many else ""
+        many = ", ".join(
+            f"{sums['truncated']:,} of {sums['finished']:,} in {it.label}"
+            for it, sums in self.summaries.items()
+            if sums["truncated"] > sums["finished"] / 10
+        )
+        advice = "Raise --max-new-tokens, unless they only repeat themselves."
+        return f" Answers that were cut off: {many}. {advice}" if many else ""
 
     def _accuracy(self, tally: Tally, summary: dict[str, Any]) -> dict[str, str]:
         if summary["accuracy"] is None:

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from latentfuse.console import console
+from latentfuse.console import console, plural
 from latentfuse.durable import naming
 from latentfuse.evaluation.data.examples import question_settings
 from latentfuse.evaluation.data.layouts import Problem
@@ -243,13 +243,13 @@ class Run:
     def _announce(self, missing: int) -> None:
         count, golds = len(self.problems), sum(problem.gold is not None for problem in self.problems)
         stored = count * len(self.jobs) - missing
-        console.print(f"{count:,} questions, {golds:,} with a gold answer. Results go to {self.directory}")
+        console.print(f"{plural(count, 'question')}, {golds:,} with a gold answer. Results go to {self.directory}")
         if not golds:
             console.print(
                 "Nothing will be graded. If the file has answers, name them with --gold-column.", style="yellow"
             )
         if stored:
-            console.print(f"Resuming: {stored:,} answers are stored, and {missing:,} remain.")
+            console.print(f"Resuming: {plural(stored, 'answer')} stored, and {missing:,} to go.")
 
     def _note_missing_latents(self, job: MethodRun) -> None:
         if self.settings.save_latents and not job.folder.results().get("save_latents"):

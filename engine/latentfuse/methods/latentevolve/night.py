@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from latentfuse import compat
-from latentfuse.console import console
+from latentfuse.console import console, plural
 from latentfuse.methods.latentevolve import LatentEvolve
 from latentfuse.methods.latentevolve.memory import Memory, stack
 from latentfuse.methods.latentevolve.store import Episode
@@ -69,7 +69,7 @@ def consolidate(
     chosen = draws.sample(others, min(len(others), settings.night_episodes))
     record: dict[str, Any] = {"trained_on": len(chosen), "held_out": len(held_out)}
     if not (chosen and held_out):
-        console.print(f"No night: the memory has {len(memory.episodes)} episodes, too few to hold some out.")
+        console.print(f"No night: the memory has {plural(len(memory.episodes), 'episode')}, too few to hold some out.")
         return record | {"kept": False}
     train, test = [memory.episode(n) for n in chosen], [memory.episode(n) for n in held_out]
 

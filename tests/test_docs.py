@@ -50,7 +50,7 @@ def folder(page, tmp_path, monkeypatch):
 
 
 def check_readme(left, reference):
-    naive = Naive(Question("What is 17 times 23?"))
+    naive = Naive(Question("What is 6 times 8?"))
     assert left.solution.trace["start_reward"] == pytest.approx(naive.reward(naive.start), abs=1e-4)
     assert len(left.solution.trace["rewards"]) == 10
 

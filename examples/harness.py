@@ -1,6 +1,6 @@
 """Scores a local lm-evaluation-harness task on a plain model, and then on the same model accelerated.
 
-pip install lm-eval
+pip install "lm-eval[hf]"
 python examples/harness.py HuggingFaceTB/SmolLM2-135M-Instruct sums.yaml
 """
 

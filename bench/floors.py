@@ -34,9 +34,11 @@ void read_all(const char* memory, long bytes) {  // as four streams a thread: on
 #define PROBE(op, reg) void op##_##reg(long turns) { _Pragma("omp parallel") { __asm__("vzeroall"); \
     for (long i = 0; i < turns; ++i) __asm__ volatile( \
         ".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13\n" #op " %" #reg "14, %" #reg "15, %" #reg "\\n\n.endr"); } }
-PROBE(vfmadd231ps, ymm) PROBE(vfmadd231ps, zmm) PROBE(vdpbf16ps, zmm) PROBE(vpdpbusd, zmm)
+PROBE(vfmadd231ps, ymm) PROBE(vpmaddwd, ymm) PROBE(vfmadd231ps, zmm) PROBE(vdpbf16ps, zmm) PROBE(vpdpbusd, zmm)
 """
-OPERATIONS = {"vfmadd231ps_ymm": 16, "vfmadd231ps_zmm": 32, "vdpbf16ps_zmm": 64, "vpdpbusd_zmm": 128}  # in each
+# The operations in one instruction. Without VNNI, exact sums of int8 are as slow as those of int16.
+OPERATIONS = {"vfmadd231ps_ymm": 16, "vpmaddwd_ymm": 32}
+OPERATIONS |= {"vfmadd231ps_zmm": 32, "vdpbf16ps_zmm": 64, "vpdpbusd_zmm": 128}
 TURNS = 1_000_000
 
 
@@ -55,7 +57,7 @@ def ceilings(device: str, dtype: torch.dtype) -> tuple[float, float]:
         return gpu_ceilings(dtype)
     (probes, memory), wide = _probes(), "avx512-bf16" in instruction_sets()
     probe = {torch.bfloat16: "vdpbf16ps_zmm", torch.int8: "vpdpbusd_zmm"}.get(dtype, "vfmadd231ps_zmm")
-    probe = probe if wide else "vfmadd231ps_ymm"
+    probe = probe if wide else "vpmaddwd_ymm" if dtype == torch.int8 else "vfmadd231ps_ymm"
     read = partial(probes.read_all, ctypes.c_void_p(memory.data_ptr()), ctypes.c_long(memory.nbytes))
     times = race({"read": read, "multiply": partial(probes[probe], ctypes.c_long(TURNS))}, rounds=3, warm_up=False)
     return memory.nbytes / times["read"], torch.get_num_threads() * TURNS * 14 * OPERATIONS[probe] / times["multiply"]
@@ -79,7 +81,7 @@ def step_work(
     fresh = np.minimum(keys, seen - shared).sum()
     attention = 2 * fresh * spec.kv_heads * spec.head_dim * size, 4 * keys.sum() * spec.heads * spec.head_dim
     return [
-        (body, 2 * len(seen) * body / size),
+        (body, 2 * len(seen) * body / head.data.itemsize),
         (head.nbytes * bool(outputs), 2 * outputs * len(head) * head.inputs),
         attention,
         (4 * snapshots * state, 7 * len(seen) * state),

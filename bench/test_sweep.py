@@ -1,7 +1,8 @@
 """Every method and interface on inputs not tuned to, an axis at a time, each beside its floor or a peer.
 
-The weights are random, so speculation is off and no answer stops early. Layers have their true shapes. A model that
-is cut to a share of its layers keeps that share of its vocabulary; the host's work then weighs that much more.
+The weights are random, so no answer stops early, and speculation is off but in its own rows. Layers have their true
+shapes. A model that is cut to a share of its layers keeps that share of its vocabulary; the host's work then weighs
+that much more.
 """
 
 import gc
@@ -17,7 +18,7 @@ import torch
 from floors import beside_floor
 from measure import IDS, SHAPES, random_ids, random_model, random_text, seconds, word_tokenizer
 
-from latentfuse import Engine, Question, accelerate
+from latentfuse import Engine, Question, Tap, accelerate
 from latentfuse.cli import main
 from latentfuse.methods import METHODS
 from latentfuse_kernels.cpu import instruction_sets
@@ -25,7 +26,7 @@ from latentfuse_kernels.cpu import instruction_sets
 BASE = {"cpu": "SmolLM2-360M-Instruct", "cuda": "Qwen3-8B"}
 FAMILIES = ["Llama-3.2-3B-Instruct", "Mistral-7B-Instruct-v0.3", "Qwen2.5-7B-Instruct", "Qwen3-8B", "gemma-3-12b-it"]
 FAMILIES += ["SmolLM3-3B", "OLMo-2-1124-7B", "Olmo-3-7B", "Phi-3-mini-4k", "Phi-4-mini", "granite-3.3-8b"]
-FAMILIES += [EXPERTS := "Qwen3-30B-A3B"]
+FAMILIES += [EXPERTS := "Qwen3-30B-A3B", HYBRID := "Qwen3.5-9B"]
 CPU_VARIANTS = ["SmolLM2-1.7B-Instruct", *instruction_sets()]
 # Of a model's layers: for most rows, for the longest, and for other shapes and dtypes.
 SHARES = {"cpu": {"most": 1 / 4, "long": 1 / 8, "other": 1 / 28}, "cuda": {"most": 1, "long": 1 / 4, "other": 1 / 4}}
@@ -47,7 +48,7 @@ class Bench:
 
     def model(self, share="most", name=None, dtype="bfloat16"):
         shape, part = SHAPES[name := name or BASE[self.device]], SHARES[self.device][share]
-        layers = round(part * shape["num_hidden_layers"])
+        layers = max(round(part * shape["num_hidden_layers"]), 4 if name == HYBRID else 1)  # both kinds of layer
         vocabulary = max(shape["vocab_size"] * layers // shape["num_hidden_layers"] // 64 * 64, IDS.stop)
         cut = {"num_hidden_layers": layers, "vocab_size": vocabulary, "bos_token_id": None, "eos_token_id": None}
         self._kept.clear()
@@ -55,9 +56,9 @@ class Bench:
         torch.cuda.empty_cache()
         return random_model(name, self.device, getattr(torch, dtype), **cut)
 
-    def engine(self, *which):
-        if (key := (which, os.environ.get("LATENTFUSE_ISA"))) not in self._kept:
-            options = {"kv_tokens": 65_536, "speculate": False, "batch_invariant": True}
+    def engine(self, *which, **options):
+        if (key := (which, *options.items(), os.environ.get("LATENTFUSE_ISA"))) not in self._kept:
+            options = {"kv_tokens": 65_536, "speculate": False, "batch_invariant": True} | options
             with TemporaryDirectory() as folder:  # a CPU packs the weights that it reads from files
                 model = self.model(*which)
                 if self.device == "cpu":
@@ -66,10 +67,10 @@ class Bench:
             self._kept[key].checkpoint.ops.spared_rows = 2**31  # sparing the last MLP would flatter so few layers
         return self._kept[key]
 
-    def solve(self, engine, method="cot", prompt=PROMPT, answer=ANSWER, count=1, **settings):
+    def solve(self, engine, method="cot", prompt=PROMPT, answer=ANSWER, count=1, dtype=torch.bfloat16, **settings):
         asked = [Question(random_text(prompt, seed), instruction="", max_new_tokens=answer) for seed in range(count)]
         method = METHODS[method](**SETTINGS.get(method, {}) | settings)
-        return beside_floor(partial(engine.solve, asked, method), self.device, engine.dtype)
+        return beside_floor(partial(engine.solve, asked, method), self.device, dtype)
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -119,9 +120,57 @@ def test_32_questions(figures, bench, method, settings):
 
 @pytest.mark.parametrize("rows", [1, 2, 4, 6, 9, 16, 32, 64, 512])
 def test_step(figures, bench, rows):
-    engine = bench.engine()
+    figures(partial(beside_floor, steps_of(bench.engine(), rows), bench.device))
+
+
+def steps_of(engine, rows):
     context, candidates = engine.prefill(random_ids(128)), engine.embed(random_ids(rows))[None]
-    figures(partial(beside_floor, lambda: [engine.score(context, candidates) for _ in range(4)], bench.device))
+    return lambda: [engine.score(context, candidates) for _ in range(4)]
+
+
+@pytest.mark.parametrize("sequences", [1, 16])
+@pytest.mark.parametrize("kind", ["add", "read"])
+def test_a_tap_at_every_layer(figures, bench, kind, sequences):
+    engine = bench.engine()
+    spec, prompts = engine.checkpoint.decoder.spec, [engine.prefill(random_ids(PROMPT))] * sequences
+    vector = torch.full([spec.hidden], 0.01, device=bench.device)
+    taps = [Tap.add(layer, vector) if kind == "add" else Tap.read(layer) for layer in range(len(spec.layers))]
+    figures(partial(beside_floor, partial(engine.generate, prompts, ANSWER, taps=taps), bench.device))
+
+
+@pytest.fixture
+def cpu(bench):
+    if bench.device == "cuda":
+        pytest.skip("test_gpu.py times this on a GPU")
+    return bench
+
+
+@pytest.mark.parametrize("rows", [1, 4, 16, 64, 512])
+def test_int8_step(figures, cpu, rows):
+    figures(partial(beside_floor, steps_of(cpu.engine(quantize="int8"), rows), "cpu", torch.int8))
+
+
+@pytest.mark.parametrize("method", ["cot", "self-consistency", "latentevolve", "ltpo", "ltpo-gradient", "slot"])
+def test_int8_method(figures, cpu, method):
+    figures(partial(cpu.solve, cpu.engine(quantize="int8"), method, dtype=torch.int8))
+
+
+@pytest.mark.parametrize("text", ["looping", "varied"])
+@pytest.mark.parametrize("source", ["n-grams", "small model"])
+def test_drafts(figures, cpu, tmp_path, source, text):
+    """The floor counts every row that is drafted or checked, so the gap is the cost of choosing and keeping drafts."""
+    small = cpu.model()
+    del small.model.layers[1:]
+    small.config.num_hidden_layers = 1
+    small.save_pretrained(tmp_path)
+    engine = cpu.engine(quantize="int8", speculate=True, drafter=tmp_path if source == "small model" else None)
+    seeds = iter(range(99))
+
+    def work():
+        engine.generate([random_ids(20, next(seeds))], 128, **(VARIED if text == "varied" else {}))
+
+    work()  # the policy measures what steps cost
+    figures(partial(beside_floor, work, "cpu", torch.int8))
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,6 @@ CACHE_CLASSES = [
 CACHE_NAMES = ("cache", "past_key_values", "past_key_value")  # the newest first; the last is that of old layers
 CACHE_NAME = next(name for name in CACHE_NAMES if name in BaseModelOutputWithPast.__dataclass_fields__)
 LAYER_CACHE_NAME = CACHE_NAME if VERSION >= (4, 56) else "past_key_value"
-EXPERTS_MODULE = import_module("transformers.integrations.moe") if VERSION_5 else None
 SLIDING = "sliding_attention"
 
 
@@ -126,6 +125,11 @@ def decoder(model: Any) -> Any:
     """The module that holds the text model's layers. In 4.56, `get_decoder` gives None for most families."""
     found = model.get_decoder()
     return body(model) if found is None else found
+
+
+def experts_module() -> Any:
+    """It is imported late, as it brings in torch's compiler, which would add a tenth to every start."""
+    return import_module("transformers.integrations.moe") if VERSION_5 else None
 
 
 def experts_implementation(config: Any) -> str:

@@ -65,7 +65,7 @@ class Code:
             for method in ("forward", "__call__", "_call_impl", "_apply_gate"):
                 self._follow(kind, method)
             if hasattr(kind, "_apply_gate"):  # experts, whose `forward` finds this table through a closure
-                self._follow(_Registry(compat.EXPERTS_MODULE, "ALL_EXPERTS_FUNCTIONS"), experts)
+                self._follow(_Registry(compat.experts_module(), "ALL_EXPERTS_FUNCTIONS"), experts)
             for base in kind.__mro__:  # for `super().forward`, and for helpers such as `self._norm`
                 if "forward" in vars(base) and base is not torch.nn.Module:
                     self._follow(base, "forward")

@@ -76,7 +76,7 @@ void back_project_pairs(const Product& p, const W* weight, Worker& worker) {
         for (Int at = 0; at < width; at += STEP) std::fill_n(sums + at * p.rows, rows * STEP, 0.f);
         for (Int n = depth * segment / segments * STEP; n < depth * (segment + 1) / segments * STEP; n += STEP) {
             const W *w = weight + n * p.outputs + start, *x = packed + n * p.rows + first * STEP;
-            const uintptr_t next = uintptr_t(w) + STEP * p.outputs * bytes;
+            const uintptr_t next = uintptr_t(w) + std::min<Int>(STEP, p.inputs - n - STEP) * p.outputs * bytes;
             SlabFetcher fetcher{next, p.outputs * bytes, width * bytes, ceil_div(STEP * bytes, tiles)};
             for (Int at = 0, most = ceil_div(rows, tiles); at < width; at += STEP) {
                 Words pairs[STEP];

@@ -77,12 +77,12 @@ void back_panels(const Product& p, const Rows& all, Worker& worker) {
             const auto* inputs = x.inputs + (word / RUN * p.rows + block.first) * x.LENGTH + word % RUN * 2;
             for (Int slab = 0; slab < count; ++slab) {
                 // Transposing fetches one half of a later piece, and multiplying the other.
-                const uintptr_t later = piece(level + (slab + 2) / count, (slab + 2) % count);
+                const uintptr_t later = piece(std::min(level + (slab + 2) / count, depth - 1), (slab + 2) % count);
                 for (Int i = 0; i < panels; ++i)
                     turn_panel<F>((const char*)piece(level, slab) + i * gap, turned[0] + i * HEIGHT / 2 * LINE,
                                   later + i * gap);
                 add_tiles<Halves>(inputs, x.quanta, tiles, w, panels * HEIGHT / 2, totals + slab * block.size * SPAN,
-                                  {later + SLAB_BYTES / 2, gap, SLAB_BYTES / 2});
+                                  {later + SLAB_BYTES / 2, gap, SLAB_BYTES / 2}, word / RUN + 1 < x.runs);
             }
         }
         for (Int i = 0; i < count * block.size; ++i) {

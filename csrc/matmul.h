@@ -97,15 +97,19 @@ __attribute__((noinline)) void stream(const Packed<W>* x, const W* const* weight
 }
 
 // Fetches the next panel at an even pace while this one is computed, so that memory and arithmetic overlap.
+//
+// No kernel's loop may fetch past the end of its data. A page that was never written is in no TLB, so every fetch from
+// it walks the page tables, and a tile that does that at each step runs up to four times slower.
 struct Fetcher {
     uintptr_t next;  // in the first strip
     Int gap;         // bytes between strips
     Int pace;        // bytes of a strip for every 64 steps of one weight row
 };
 
-// out[M, PANEL] += a tile's products with the weight rows, over `steps` from element `at`.
+// out[M, PANEL] += a tile's products with the weight rows, over `steps` from element `at`. The tile whose inputs it
+// fetches lies `to_next` elements on.
 template <class W, int M>
-__attribute__((noinline)) void sweep(const Packed<W>* x, Int tile_size, const W* const* weights, Int columns, Int at,
+__attribute__((noinline)) void sweep(const Packed<W>* x, Int to_next, const W* const* weights, Int columns, Int at,
                                      Int steps, float* out, Fetcher& fetcher) {
     constexpr int N = tile_columns(M), LINES = ceil_div(N * STEP * sizeof(W), STRIPS * LINE);
     const Int gap = fetcher.gap, hop = ceil_div(fetcher.pace * N, 64);
@@ -116,7 +120,7 @@ __attribute__((noinline)) void sweep(const Packed<W>* x, Int tile_size, const W*
         uintptr_t next = fetcher.next;
         // A share of the next tile's inputs, which lie outside L2 when there are many rows, and so tiles of 4.
         constexpr Int SHARE = M * STEP * sizeof(Packed<W>) * N / PANEL;
-        [[maybe_unused]] uintptr_t ahead = uintptr_t(x + tile_size) + column / N * steps * SHARE;
+        [[maybe_unused]] uintptr_t ahead = uintptr_t(x + to_next) + column / N * steps * SHARE;
         dots<W, M, N>(x, w, steps, products, [&](Int) __attribute__((always_inline)) {
             UNROLL for (int i = 0; i < STRIPS * LINES; ++i)
                 __builtin_prefetch((const void*)(next + i % STRIPS * gap + i / STRIPS * LINE), 0, 2);
@@ -147,7 +151,8 @@ INLINE void multiply_panel(const Packed<W>* x, Int rows, Int inputs, const W** w
             with_count<TILE_ROWS>(tiles.size(tile), [&](auto m) {
                 const Int row = tiles.first(tile);
                 const Packed<W>* chunk = x + row * round_up(inputs, STEP) + step * m * STEP;
-                sweep<W, m>(chunk, m * round_up(inputs, STEP), weights, columns, at, steps, out + row * PANEL, fetcher);
+                const Int to_next = tile + 1 < tiles.groups ? m * round_up(inputs, STEP) : 0;
+                sweep<W, m>(chunk, to_next, weights, columns, at, steps, out + row * PANEL, fetcher);
             });
     };
     std::memset(out, 0, rows * PANEL * sizeof(float));

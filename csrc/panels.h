@@ -81,14 +81,14 @@ INLINE void add_tile(const typename F::Input* x, const Quantum* quanta, const ch
     }
 }
 
-// As `add_tile`, while it fetches the next tile's inputs, and `fetcher.pace` bytes of each strip a word.
+// As `add_tile`, while it fetches `fetcher.pace` bytes of each strip a word, and the inputs of a tile that `follows`.
 template <class F, int M>
 __attribute__((noinline)) void add_fetching(const typename F::Input* x, const Quantum* quanta,
                                             const char* const (&w)[STRIPS], Int words, float* totals,
-                                            const Fetcher& fetcher) {
+                                            const Fetcher& fetcher, bool follows) {
     constexpr int WORD = F::EACH * sizeof *x;
     const Int gap = fetcher.gap, hop = fetcher.pace;
-    uintptr_t next = fetcher.next, inputs = uintptr_t(x + M * RUN * F::EACH);
+    uintptr_t next = fetcher.next, inputs = uintptr_t(x + follows * M * RUN * F::EACH);
     add_tile<F, M>(x, quanta, w, words, totals, [&]() __attribute__((always_inline)) {
         UNROLL for (int i = 0; i < STRIPS; ++i) __builtin_prefetch((const void*)(next + i * gap), 0, 2);
         next += hop;
@@ -97,16 +97,18 @@ __attribute__((noinline)) void add_fetching(const typename F::Input* x, const Qu
     });
 }
 
-// All the tiles of `rows` packed rows, which share the fetching of `fetcher.pace` bytes between them.
+// All the tiles of `rows` packed rows, which share the fetching of `fetcher.pace` bytes between them. With `more`,
+// another run's inputs lie after theirs.
 template <class F>
 INLINE void add_tiles(const typename F::Input* x, const Quantum* quanta, const Groups& tiles,
-                      const char* const (&w)[STRIPS], Int words, float* totals, Fetcher fetcher) {
+                      const char* const (&w)[STRIPS], Int words, float* totals, Fetcher fetcher, bool more) {
     const Int most = ceil_div(tiles.count, tiles.groups), larger = tiles.count - (most - 1) * tiles.groups;
     const Int share = ceil_div(fetcher.pace, tiles.groups);
     fetcher.pace = ceil_div(share, PASSES * words);
     for (Int tile = 0, row = 0; tile < tiles.groups; ++tile, fetcher.next += share)
         with_count<F::ROWS>(most - (tile >= larger), [&](auto m) {
-            add_fetching<F, m>(x + row * RUN * F::EACH, quanta + row, w, words, totals + row * SPAN, fetcher);
+            add_fetching<F, m>(x + row * RUN * F::EACH, quanta + row, w, words, totals + row * SPAN, fetcher,
+                               more || tile + 1 < tiles.groups);
             row += m;
         });
 }
@@ -169,11 +171,12 @@ void multiply_panels(const Product& p, const Rows& rows, Int matrices, Worker& w
         UNROLL for (int i = 0; i < STRIPS; ++i) w[i] = weight.lines(block.expert, panel[i]);
         std::fill_n(totals, block.size * SPAN, 0.f);
         // A strip's next panel follows this one in memory. One tile alone uses the lines as they come.
-        const Int ahead = tiles.groups > 1 ? RUN * LINE + 1024 : 2048;
+        const Int far = RUN * LINE + 1024, ahead = tiles.groups > 1 ? far : 2048, gap = length * weight.words * LINE;
+        const uintptr_t last = uintptr_t(weight.lines(block.expert, weight.panels)) - (STRIPS - 1) * gap - far;
         for (Int run = 0, at = block.first; run < runs; ++run, at += p.rows) {
             const Int words = std::min<Int>(weight.words - run * RUN, RUN);
-            const Fetcher fetcher{uintptr_t(w[0]) + ahead, length * weight.words * LINE, words * LINE};
-            add_tiles<F>(x.inputs + at * x.LENGTH, x.quanta + at, tiles, w, words, totals, fetcher);
+            const Fetcher fetcher{std::min(uintptr_t(w[0]) + ahead, last), gap, words * LINE};
+            add_tiles<F>(x.inputs + at * x.LENGTH, x.quanta + at, tiles, w, words, totals, fetcher, run + 1 < runs);
             UNROLL for (auto& line : w) line += words * LINE;
         }
 
@@ -186,8 +189,9 @@ void multiply_panels(const Product& p, const Rows& rows, Int matrices, Worker& w
         }
         for (Int row = 0; row < block.size; ++row) {
             float *values = totals + row * SPAN, *out = p.out + rows.target(block.first + row) * p.outputs;
-            for (Int i = 0; i < strips; ++i)  // eight rows on, since rows lie far apart and are seldom in cache
-                __builtin_prefetch((const void*)(uintptr_t(out + column[i]) + 8 * sizeof(float) * p.outputs), 1);
+            if (row + 8 < block.size)  // rows lie far apart, and are seldom in cache
+                for (Int i = 0; i < strips; ++i)
+                    __builtin_prefetch(p.out + rows.target(block.first + row + 8) * p.outputs + column[i], 1);
             if constexpr (F::EACH == 4)
                 UNROLL for (int i = 0; i < SPAN; i += LANES) store(values + i, load(values + i) * units[i / LANES]);
             combine(values, strips * HEIGHT);

@@ -75,7 +75,7 @@ void back_project(const Product& p, const W* weight, const Rows& all, Worker& wo
         for (Int row = 0; row < rows; ++row) sources[row] = p.x + all.source(block.first + row) * p.inputs;
         std::fill_n(sums, rows * steps * STEP, 0.f);  // [tile, step, row of the tile, STEP]
         for (Int n = 0; n < p.inputs; n += depth) {
-            const Int count = std::min(depth, p.inputs - n);
+            const Int count = std::min(depth, p.inputs - n), ahead = std::min(depth, p.inputs - n - count) * row_bytes;
             const W* w = weight + (block.expert * p.inputs + n) * p.outputs + start;
             W last[DEPTH][STEP];
             if (whole < steps) {
@@ -88,7 +88,7 @@ void back_project(const Product& p, const W* weight, const Rows& all, Worker& wo
                     float x[DEPTH * g], *own = sums + row * steps * STEP;
                     for (Int i = 0; i < count; ++i)
                         for (int m = 0; m < g; ++m) x[i * g + m] = sources[row + m][n + i];
-                    add_rows<W, g>(x, w, p.outputs, count, whole, depth * row_bytes + tile * whole * pace, pace, own);
+                    add_rows<W, g>(x, w, p.outputs, count, whole, ahead + tile * whole * pace, pace, own);
                     if (whole < steps) add_rows<W, g>(x, last[0], STEP, count, 1, 0, 0, own + whole * g * STEP);
                 });
         }

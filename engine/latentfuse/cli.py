@@ -14,7 +14,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from latentfuse.console import add_note
+from latentfuse.console import add_note, plural
 from latentfuse.evaluation.data.examples import question_settings
 from latentfuse.evaluation.data.layouts import MOST_CHARACTERS, require_short
 from latentfuse.evaluation.settings import (
@@ -121,7 +121,7 @@ def solve(arguments: Namespace) -> int:
         raise solution
     print(flush=True)
     cut = ", cut off by --max-new-tokens" if solution.finish_reason == "length" else ""
-    print(f"{len(solution.token_ids)} tokens in {solution.seconds:.2f} s{cut}", file=sys.stderr)
+    print(f"{plural(len(solution.token_ids), 'token')} in {solution.seconds:.2f} s{cut}", file=sys.stderr)
     return 0
 
 

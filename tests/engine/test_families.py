@@ -142,7 +142,7 @@ def test_refused_by_name_before_any_weights_are_read(config, named, tmp_path):
 
 def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path):
     tiny.model().model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"lacks 1 weights, such as lm_head\.weight"):
+    with pytest.raises(ValueError, match=r"lacks 1 weight, such as lm_head\.weight"):
         Engine(tmp_path)
 
 

@@ -144,7 +144,7 @@ def test_gradient_ignores_the_callers_grad_mode(mode):
 
 @pytest.mark.parametrize(
     "objective, message",
-    [(lambda it: it.confidence.item(), "has no gradient"), (lambda it: it.top_logprobs, r"1 values.*\[1, 3, 10\]")],
+    [(lambda it: it.confidence.item(), "has no gradient"), (lambda it: it.top_logprobs, r"1 value,.*\[1, 3, 10\]")],
 )
 def test_a_bad_objective_fails_alone(objective, message):
     engine, prompt, rows = tiny.engine(), tiny.ids(8), tiny.vectors(1, 3, 64)

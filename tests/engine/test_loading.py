@@ -149,7 +149,7 @@ UP = "model.layers.1.mlp.up_proj.weight"
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        (lambda state: {k: v for k, v in state.items() if k != UP}, "lacks 1 weights, such as layers.1.mlp.up_proj"),
+        (lambda state: {k: v for k, v in state.items() if k != UP}, "lacks 1 weight, such as layers.1.mlp.up_proj"),
         (lambda state: state | {UP: state[UP][1:]}, r"up_proj\.weight .* \[111, 64\], but the config gives \[112"),
         (lambda state: state | {UP: state[UP].to(torch.float8_e4m3fn)}, r"up_proj\.weight .* is quantised"),
         (lambda state: state | {"lm_head.bias": torch.ones(272)}, "no place for, such as lm_head.bias"),

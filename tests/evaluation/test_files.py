@@ -67,7 +67,7 @@ def test_files_as_people_save_them_load_the_same(load, name, content):
         ("a.csv", "question,answer\n", "holds no questions"),
         ("a.csv", "task,result\nWhy?,4\n", "--question-column"),
         ("a.csv", CSV + "One, two or three?,2\n", "line 4: 3 cells for the 2 columns"),
-        ("a.csv", CSV + "Total\n", "line 4: 1 cells"),
+        ("a.csv", CSV + "Total\n", "line 4: 1 cell for"),
         ("a.csv", CSV + ",11\n", "line 4: question is empty"),
         ("a.csv", CSV + '"Unclosed,1\nNext?,2\n', "line 4: .* close each quoted cell"),
         ("a.csv", CSV + "Half of 0?,#DIV/0!\n", "line 4: .* spreadsheet error"),

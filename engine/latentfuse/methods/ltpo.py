@@ -8,6 +8,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from latentfuse.console import plural
 from latentfuse.methods.settings import setting
 from latentfuse.methods.thoughts import Thoughts, ThoughtSettings
 from latentfuse.question import Question, Solution
@@ -71,7 +72,8 @@ class LatentSearch(ThoughtSettings):
 
         rewards = torch.as_tensor(self.reward(scores), dtype=torch.float32, device=rows.device)
         if rewards.numel() != len(rows):
-            raise ValueError(f"reward must give {len(rows)} values, one a candidate, not shape {list(rewards.shape)}")
+            wanted, shape = plural(len(rows), "value"), list(rewards.shape)
+            raise ValueError(f"reward must give {wanted}, one a candidate, not shape {shape}")
         return rewards.reshape(-1)
 
 

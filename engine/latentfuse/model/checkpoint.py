@@ -12,6 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from latentfuse import compat
+from latentfuse.console import plural
 from latentfuse.model.blocks import row_major
 from latentfuse.model.decoder import Decoder
 from latentfuse.model.guard import Guard
@@ -93,7 +94,7 @@ def load_transformers(
         name, revision=revision, config=config, output_loading_info=True, **inert, **{compat.DTYPE: dtype}
     )
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
-        raise ValueError(f"checkpoint {name} lacks {len(missing)} weights, such as {missing[0]}")
+        raise ValueError(f"checkpoint {name} lacks {plural(len(missing), 'weight')}, such as {missing[0]}")
     return model
 
 

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 from torch import Tensor
 
 from latentfuse import compat
-from latentfuse.console import add_note, console
+from latentfuse.console import add_note, console, plural
 from latentfuse.model import lora
 from latentfuse.model.blocks import EMBEDDING, HEAD, build_weights
 from latentfuse.model.names import Shapes, affects_text, decoder_name, stored_parts, tie
@@ -127,7 +127,7 @@ class Pretrained:
     def _require_exactly(self, wanted: Shapes) -> None:
         checkpoint, tensors = f"checkpoint {self.files.base.name}", self._tensors
         if missing := sorted(wanted.keys() - tensors.keys()):
-            raise ValueError(f"{checkpoint} lacks {len(missing)} weights, such as {missing[0]}")
+            raise ValueError(f"{checkpoint} lacks {plural(len(missing), 'weight')}, such as {missing[0]}")
         for name, shape in wanted.items():
             if tuple(found := tensors[name].shape) != shape:
                 raise ValueError(
@@ -139,12 +139,12 @@ class Pretrained:
         used_blocks = {_block(name) for name in (*wanted, HEAD)}
         if inside := [name for name in unused if _block(name) in used_blocks]:
             raise ValueError(
-                f"{checkpoint} has {len(inside)} weights that its config has no place for, such as {inside[0]}; "
-                "correct the config, or remove them"
+                f"{checkpoint} has {plural(len(inside), 'weight')} that its config has no place for, "
+                f"such as {inside[0]}; correct the config, or remove them"
             )
         if unused:  # a value head, or layers that the config leaves out
-            notice = f"{checkpoint} has {len(unused)} weights that its config does not use, such as {unused[0]}"
-            console.print(notice, style="yellow")
+            count = plural(len(unused), "weight")
+            console.print(f"{checkpoint} has {count} that its config does not use, such as {unused[0]}", style="yellow")
 
 
 def _block(name: str) -> str:

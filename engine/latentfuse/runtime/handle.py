@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from latentfuse.console import plural
 from latentfuse.model.checkpoint import Checkpoint
 from latentfuse.question import Output, Question, random_key, stop_strings
 from latentfuse.runtime.account import Account
@@ -412,7 +413,8 @@ class Model:
         size = 8 * count * rows * (hidden + 2 * top_k + logits * decoder.spec.vocabulary)  # in parts, and then joined
         size += backward_bytes(decoder.spec, count, rows, len(context)) if differentiable else 0
         what = "gradients" if differentiable else "logits" if logits else f"top_k={top_k:,} scores"
-        require_memory(f"{what} for {count:,} candidates of {rows:,} rows", size, self.device, "pass fewer at once")
+        candidates = f"{plural(count, 'candidate')} of {plural(rows, 'row')}"
+        require_memory(f"{what} for {candidates}", size, self.device, "pass fewer at once")
         edits, reads = self._place(taps, OwnRows(len(context), rows, candidates=count))
         self.account.read(context)
         self.account.forward(len(context), len(context) + rows, count)

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from latentfuse.console import plural
 from latentfuse.evaluation.data.columns import question_columns
 from latentfuse.evaluation.data.layouts import Problem, problems_in
 from latentfuse.evaluation.data.tables import SUFFIXES, Table, from_records, read_table, require_small
@@ -136,7 +137,9 @@ def _select(problems: list[Problem], settings: DataSettings) -> list[Problem]:
         problems = problems[start:stop]
     if settings.sample is not None:
         if settings.sample > len(problems):
-            raise InputError(f"--sample is {settings.sample:,}, but there are only {len(problems):,} questions")
+            raise InputError(
+                f"--sample is {settings.sample:,}, but the data set has only {plural(len(problems), 'question')}"
+            )
         # By hash, so that a seed means the same sample in every Python version, and a larger sample holds a smaller.
         order = sorted(range(len(problems)), key=lambda index: random_key(settings.sample_seed, "sample", index))
         problems = [problems[index] for index in sorted(order[: settings.sample])]

@@ -15,6 +15,7 @@ from pathlib import Path
 from string import ascii_lowercase
 from typing import Any
 
+from latentfuse.console import plural
 from latentfuse.evaluation.settings import InputError
 
 logger = logging.getLogger("latentfuse")
@@ -201,7 +202,7 @@ def _delimited_rows(path: Path, text: str, delimiter: str, skipped: int, names: 
     for line, row in islice(_split(path, text, delimiter), skipped, None):
         if len(row) < width or _filled(row) > len(names):
             raise InputError(
-                f"{path}, line {line}: {len(row)} cells for the {width} columns {', '.join(names)}; "
+                f"{path}, line {line}: {plural(len(row), 'cell')} for the {width} columns {', '.join(names)}; "
                 f"give each row a cell for every column, and put quotes around a cell that holds {delimiter!r}"
             )
         if "\n" in (joined := delimiter.join(row)):

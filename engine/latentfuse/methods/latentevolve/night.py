@@ -90,7 +90,7 @@ def consolidate(
             weaver.save(new)
         return before, after
 
-    console.print(f"Night: training the weaver on {len(train)} episodes.")
+    console.print(f"Night: training the weaver on {plural(len(train), 'episode')}.")
     before, after = _within_memory(attempt, device)
     kept = after <= before
     outcome = "the new weaver is kept" if kept else "the new weaver is dropped"

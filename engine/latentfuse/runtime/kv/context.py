@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from latentfuse.console import plural
 from latentfuse.runtime.kv.allocator import Allocation, SlotAllocator
 from latentfuse.runtime.kv.edits import Edit
 
@@ -49,7 +50,7 @@ class Context:
         return self.start + len(self.inputs)
 
     def __repr__(self) -> str:
-        return f"Context({len(self)} positions)"
+        return f"Context({plural(len(self), 'position')})"
 
     def __del__(self) -> None:
         if hasattr(self, "allocation") and len(self.allocation.slots):  # Ctrl-C can cut __init__ short
@@ -68,7 +69,7 @@ class Context:
     def cut(self, length: int) -> Context:
         """Return the first `length` positions as a context, which shares this one's KV."""
         if not 0 <= length <= len(self):
-            raise ValueError(f"cannot cut a context of {len(self)} positions at {length}")
+            raise ValueError(f"cannot cut a context of {plural(len(self), 'position')} at {length}")
         return Context(self.allocator, [], self, index(length))
 
     def lineage(self) -> list[tuple[Context, int]]:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from latentfuse.console import plural
 from latentfuse.runtime.execute.batch import Batch
 from latentfuse.runtime.execute.gradient import GradientRunner, Pass
 from latentfuse.runtime.execute.modes import AUTOGRAD
@@ -153,5 +154,6 @@ class Gradient(_Differentiated[tuple[Tensor, list[Tensor]]]):
                 "the objective has no gradient; compute it from the Scores with torch ops, without .item()"
             )
         if values.numel() != (count := len(outputs[0])):
-            raise ValueError(f"the objective must give {count} values, one a candidate, not shape {list(values.shape)}")
+            wanted, shape = plural(count, "value"), list(values.shape)
+            raise ValueError(f"the objective must give {wanted}, one a candidate, not shape {shape}")
         return values.detach().float().reshape(-1), torch.autograd.grad(values.sum(), outputs, materialize_grads=True)

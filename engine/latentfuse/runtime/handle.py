@@ -413,8 +413,8 @@ class Model:
         size = 8 * count * rows * (hidden + 2 * top_k + logits * decoder.spec.vocabulary)  # in parts, and then joined
         size += backward_bytes(decoder.spec, count, rows, len(context)) if differentiable else 0
         what = "gradients" if differentiable else "logits" if logits else f"top_k={top_k:,} scores"
-        candidates = f"{plural(count, 'candidate')} of {plural(rows, 'row')}"
-        require_memory(f"{what} for {candidates}", size, self.device, "pass fewer at once")
+        sizes = f"{plural(count, 'candidate')} of {plural(rows, 'row')}"
+        require_memory(f"{what} for {sizes}", size, self.device, "pass fewer at once")
         edits, reads = self._place(taps, OwnRows(len(context), rows, candidates=count))
         self.account.read(context)
         self.account.forward(len(context), len(context) + rows, count)

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from latentfuse.compat import CACHE_NAME
+
 
 @torch.no_grad()
 def confidence(model: Any, inputs: Tensor, rows: int, **options: Any) -> Tensor:
@@ -33,12 +35,12 @@ class Cached:
     @torch.no_grad()
     def __init__(self, model: Any, prompt: list[int], batch: int = 1) -> None:
         self.model, self.length = model, len(prompt)
-        self.cache = model(torch.tensor([prompt], device=model.device), logits_to_keep=1).past_key_values
+        self.cache = model(torch.tensor([prompt], device=model.device), logits_to_keep=1)[CACHE_NAME]
         self.cache.batch_repeat_interleave(batch)
 
     def score(self, candidates: Tensor) -> None:
         confidence(
-            self.model, candidates.to(self.model.dtype), candidates.shape[1], past_key_values=self.cache
+            self.model, candidates.to(self.model.dtype), candidates.shape[1], **{CACHE_NAME: self.cache}
         ).tolist()
         self.cache.crop(-candidates.shape[1])
 
@@ -46,6 +48,6 @@ class Cached:
     def decode(self, steps: int) -> None:
         token = torch.ones(1, 1, dtype=torch.long, device=self.model.device)
         for _ in range(steps):
-            token = self.model(token, past_key_values=self.cache).logits.argmax(-1)
+            token = self.model(token, **{CACHE_NAME: self.cache}).logits.argmax(-1)
             token.item()
         self.cache.crop(-steps)

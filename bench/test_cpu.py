@@ -14,7 +14,6 @@ from transformers import AutoModelForCausalLM
 from latentfuse import Engine
 from latentfuse.methods import LTPO, LTPOGroup
 from latentfuse.methods.thoughts import Thoughts
-from latentfuse_kernels.cpu import instruction_sets
 
 CONTEXT = 128
 ROUNDS = {"360M": 5, "1.7B": 3}
@@ -64,10 +63,7 @@ def test_ltpo_step(figures):
 
 
 def test_ltpo_over_64_questions(figures):
-    """The one-at-a-time loop answers every 32nd question, and its time is scaled by the count of questions.
-
-    Its bf16 is timed only on a CPU with bf16 instructions. On others it is the slower dtype by far.
-    """
+    """The one-at-a-time loop answers every 32nd question, and its time is scaled by the count of questions."""
 
     def measure():
         engine, asked = (
@@ -83,7 +79,7 @@ def test_ltpo_over_64_questions(figures):
             inputs = plain_loops.ltpo(model, layout.head.token_ids(), layout.start, layout.tail, 10)
             model.generate(inputs_embeds=inputs, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False)
 
-        for dtype in ("bfloat16", "float32") if "avx512-bf16" in instruction_sets() else ("float32",):
+        for dtype in ("bfloat16", "float32"):
             theirs = 32 * sum(seconds(partial(loop, transformers_model(dtype), it)) for it in asked[16::32])
             found[f"{dtype} loop / engine"] = theirs / found["engine s"]
         return found | {"tokens an answer": tokens}

@@ -67,9 +67,10 @@ class Bench:
             self._kept[key].checkpoint.ops.spared_rows = 2**31  # sparing the last MLP would flatter so few layers
         return self._kept[key]
 
-    def solve(self, engine, method="cot", prompt=PROMPT, answer=ANSWER, count=1, dtype=torch.bfloat16, **settings):
+    def solve(self, engine, method="cot", prompt=PROMPT, answer=ANSWER, count=1, **settings):
         asked = [Question(random_text(prompt, seed), instruction="", max_new_tokens=answer) for seed in range(count)]
         method = METHODS[method](**SETTINGS.get(method, {}) | settings)
+        dtype = engine.dtype if engine.checkpoint.decoder.weights.head.units is None else torch.int8
         return beside_floor(partial(engine.solve, asked, method), self.device, dtype)
 
 
@@ -152,7 +153,7 @@ def test_int8_step(figures, cpu, rows):
 
 @pytest.mark.parametrize("method", ["cot", "self-consistency", "latentevolve", "ltpo", "ltpo-gradient", "slot"])
 def test_int8_method(figures, cpu, method):
-    figures(partial(cpu.solve, cpu.engine(quantize="int8"), method, dtype=torch.int8))
+    figures(partial(cpu.solve, cpu.engine(quantize="int8"), method))
 
 
 @pytest.mark.parametrize("text", ["looping", "varied"])

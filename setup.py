@@ -1,9 +1,27 @@
 """Builds csrc, the CPU kernels. Everything else is in pyproject.toml."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from glob import glob
+from typing import Any
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+
+class SideBySide(build_ext):
+    """Compiles the files at the same time. Each instruction set has one, and setuptools would take them in turn."""
+
+    def build_extensions(self) -> None:
+        in_turn = self.compiler.compile
+
+        def compile_all(sources: list[str], **options: Any) -> list[str]:
+            with ThreadPoolExecutor() as pool:
+                return list(pool.map(lambda source: in_turn([source], **options)[0], sources))
+
+        self.compiler.compile = compile_all
+        super().build_extensions()
+
 
 # torch's Linux wheels load libgomp, whose pool the kernels then share. Apple's compiler has no OpenMP.
 openmp = ["-fopenmp"] if sys.platform == "linux" else []
@@ -19,4 +37,4 @@ native = Extension(
     extra_compile_args=[*flags, "-fno-strict-aliasing", "-fvisibility=hidden", *openmp],
     extra_link_args=openmp,
 )
-setup(ext_modules=[native], options={"bdist_wheel": {"py_limited_api": "cp310"}})
+setup(ext_modules=[native], cmdclass={"build_ext": SideBySide}, options={"bdist_wheel": {"py_limited_api": "cp310"}})

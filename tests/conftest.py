@@ -2,6 +2,7 @@
 
 import os
 import signal
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,13 @@ if not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores the Ctrl-C that tests send
+
+
+def pytest_sessionstart():
+    if find_spec("triton"):
+        import interpreter
+
+        interpreter.quicken()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -20,18 +20,6 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(ahead.DeviceDrafter, "draft", lambda *given: draft(*given[:4], given[3], given[5]))
 
 
-@pytest.fixture(autouse=True)
-def quicker_interpreter(monkeypatch):
-    """It patches Triton anew for every call inside a kernel, which takes most of its time. Once a module will do."""
-    from triton.runtime import interpreter
-
-    launch, patch, done = interpreter.GridExecutor.__call__, interpreter._patch_lang, set()
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", lambda *it, **named: done.clear() or launch(*it, **named))
-    monkeypatch.setattr(
-        interpreter, "_patch_lang", lambda it: None if it.__module__ in done else done.add(it.__module__) or patch(it)
-    )
-
-
 def drafting(model=None, most_rows=None, **options):
     """An engine, and a list that gains whether each of its steps was drafted ahead."""
     engine, steps = tiny.draft_freely(tiny.engine(model, **options)), []

@@ -194,8 +194,9 @@ def run_forest(seed, with_states):
 
 @pytest.mark.parametrize("growth", [0, 4, 96])
 @pytest.mark.parametrize("with_states", [False, True])
-def test_every_forest_finishes_with_the_right_tokens_and_an_empty_pool(growth, with_states, monkeypatch):
+@pytest.mark.parametrize("seeds", [range(200), range(200, 1000)], ids=["first", "more"])
+def test_every_forest_finishes_with_the_right_tokens_and_an_empty_pool(seeds, growth, with_states, monkeypatch):
     monkeypatch.setattr("latentfuse.runtime.kv.snapshots.INTERVAL", 7)
     monkeypatch.setattr("latentfuse.runtime.schedule.generate.GROWTH", growth)
-    for seed in range(400 if with_states else 1000):
+    for seed in seeds:
         run_forest(1000 * growth + seed, with_states)

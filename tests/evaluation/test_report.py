@@ -188,6 +188,20 @@ def test_the_noisy_rewards_of_ltpo_are_never_shown_as_a_gain(tmp_path):
     assert [chart.title for report in (old, new) for chart in charts(report)] == ["Accuracy against latency"] * 2
 
 
+@pytest.mark.parametrize("judge", [None, "mine:score"])
+def test_stopping_at_agreement_is_never_shown_as_a_gain(tmp_path, judge):
+    trace = {"rewards": [0.25, 0.75], "start_reward": 0.25, "kept_reward": 0.75, "cycle": 1}
+    store(tmp_path / "latentevolve", "latentevolve", [1], traces=[trace])
+    path = tmp_path / "latentevolve/results.json"
+    settings = {"latent": "shift", "weaver": "tiny", "neighbours": 7, "judge": judge, "criteria": None}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"method_settings": settings}))
+    report = Report([tmp_path])
+    [cycle], titles = rows(report)["By cycle"], [chart.title for chart in charts(report)]
+    assert cycle["first reward"] == "0.250"
+    shown = ["Rewards" in rows(report), "last reward" in cycle, "Reward by step: latentevolve" in titles]
+    assert shown == [judge is not None] * 3
+
+
 class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()

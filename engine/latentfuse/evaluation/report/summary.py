@@ -15,6 +15,8 @@ from latentfuse.evaluation.report.intervals import paired, wilson
 from latentfuse.evaluation.report.samples import Curve
 from latentfuse.evaluation.run.folder import COMPUTE, RunFolder, question_key
 
+_AGREEMENT = "agreement among its rollouts, and not the paper's judge"
+
 
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and isfinite(value)
@@ -47,6 +49,8 @@ class Tally:
         # The paper's LTPO scores one random perturbation a step, and shrinks it as it goes. So its rewards rise
         # though the vectors stay where they are. A subclass has another name, and the same settings.
         self._noisy = self.results["method"] == "ltpo" or {"sigma", "decay"} <= self.results["method_settings"].keys()
+        # Rounds that stop once their rollouts agree end on a high reward, with a step of zero too. That is no gain.
+        self._agrees = self.reward == _AGREEMENT
         verdicts: defaultdict[int, list[bool]] = defaultdict(list)
         for folder, results in zip(folders, self.runs, strict=True):
             before, graded = len(self.seconds), []
@@ -83,14 +87,14 @@ class Tally:
             self.totals["unreadable_verdicts"] += unreadable
         trace, cycle = record["trace"], record["trace"].get("cycle")
         rewards, undone = trace.get("rewards"), trace.get("undone")
-        if self._noisy or not isinstance(rewards, list) or not all(map(_is_number, rewards)):
+        if self._noisy or self._agrees or not isinstance(rewards, list) or not all(map(_is_number, rewards)):
             rewards = []  # a user's method may mean something else by that name
         if undone is True:
             rewards = rewards[:1] * len(rewards)  # it answered from where it started
         ends: Any = (trace.get("start_reward"), trace.get("kept_reward"))
         if not all(map(_is_number, ends)):  # older records of a method with rounds have them in `rewards` alone
             ends = (rewards[0], rewards[-1]) if rewards and (undone is not None or cycle is not None) else None
-        self._ends += [ends] if ends else []
+        self._ends += [ends] if ends and not self._agrees else []
         self._undone += [undone] if isinstance(undone, bool) else []
         self._rewarded += bool(rewards)
         for step, (reward, before) in enumerate(zip(rewards, [0, *rewards], strict=False)):
@@ -101,7 +105,7 @@ class Tally:
             series["accuracy"] += [] if record["correct"] is None else [record["correct"]]
             if ends:
                 series["first reward"].append(ends[0])
-                series["last reward"].append(ends[1])
+                series["last reward"] += [] if self._agrees else [ends[1]]
             if isinstance(undone, bool):
                 self.cycle_undone[cycle] += undone
 
@@ -116,7 +120,7 @@ class Tally:
         if settings["criteria"] is not None:
             return "the model's judgement on the run's own criteria"
         if settings.get("latent") == "shift":
-            return "agreement among its rollouts, and not the paper's judge"
+            return _AGREEMENT
         return "the model's judgement on the paper's criteria"
 
     @property

@@ -49,8 +49,6 @@ class Tally:
         # The paper's LTPO scores one random perturbation a step, and shrinks it as it goes. So its rewards rise
         # though the vectors stay where they are. A subclass has another name, and the same settings.
         self._noisy = self.results["method"] == "ltpo" or {"sigma", "decay"} <= self.results["method_settings"].keys()
-        # Rounds that stop once their rollouts agree end on a high reward, with a step of zero too. That is no gain.
-        self._agrees = self.reward == _AGREEMENT
         verdicts: defaultdict[int, list[bool]] = defaultdict(list)
         for folder, results in zip(folders, self.runs, strict=True):
             before, graded = len(self.seconds), []
@@ -85,16 +83,9 @@ class Tally:
             self.phases[name] += seconds
         if isinstance(unreadable := record["trace"].get("unreadable_verdicts"), int):
             self.totals["unreadable_verdicts"] += unreadable
-        trace, cycle = record["trace"], record["trace"].get("cycle")
-        rewards, undone = trace.get("rewards"), trace.get("undone")
-        if self._noisy or self._agrees or not isinstance(rewards, list) or not all(map(_is_number, rewards)):
-            rewards = []  # a user's method may mean something else by that name
-        if undone is True:
-            rewards = rewards[:1] * len(rewards)  # it answered from where it started
-        ends: Any = (trace.get("start_reward"), trace.get("kept_reward"))
-        if not all(map(_is_number, ends)):  # older records of a method with rounds have them in `rewards` alone
-            ends = (rewards[0], rewards[-1]) if rewards and (undone is not None or cycle is not None) else None
-        self._ends += [ends] if ends and not self._agrees else []
+        cycle, undone = record["trace"].get("cycle"), record["trace"].get("undone")
+        rewards, ends = self._rewards(record["trace"])
+        self._ends += [(ends[0], ends[1])] if len(ends) == 2 else []
         self._undone += [undone] if isinstance(undone, bool) else []
         self._rewarded += bool(rewards)
         for step, (reward, before) in enumerate(zip(rewards, [0, *rewards], strict=False)):
@@ -103,11 +94,24 @@ class Tally:
             self.cycle_questions[cycle].add(question_key(record))
             series = self._cycles[cycle]
             series["accuracy"] += [] if record["correct"] is None else [record["correct"]]
-            if ends:
-                series["first reward"].append(ends[0])
-                series["last reward"] += [] if self._agrees else [ends[1]]
+            series["first reward"] += ends[:1]
+            series["last reward"] += ends[1:]
             if isinstance(undone, bool):
                 self.cycle_undone[cycle] += undone
+
+    def _rewards(self, trace: dict[str, Any]) -> tuple[list[float], list[float]]:
+        """A question's reward at each step, and its start and kept rewards, as far as they show what the steps did."""
+        rewards = trace.get("rewards")
+        if self._noisy or not isinstance(rewards, list) or not all(map(_is_number, rewards)):
+            rewards = []  # a user's method may mean something else by that name
+        if trace.get("undone") is True:
+            rewards = rewards[:1] * len(rewards)  # it answered from where it started
+        ends: list[Any] = [trace.get("start_reward"), trace.get("kept_reward")]
+        if not all(map(_is_number, ends)):  # older records of a method with rounds have them in `rewards` alone
+            has_rounds = trace.get("undone") is not None or trace.get("cycle") is not None
+            ends = rewards[:1] + rewards[-1:] if has_rounds else []
+        # Rounds that stop once their rollouts agree end on a high reward, with a step of zero too. That is no gain.
+        return ([], ends[:1]) if self.reward == _AGREEMENT else (rewards, ends)
 
     @property
     def reward(self) -> str | None:

@@ -113,7 +113,7 @@ class Tally:
         # Rounds that stop once their rollouts agree end on a high reward, with a step of zero too. That is no gain.
         return ([], ends[:1]) if self.reward == _AGREEMENT else (rewards, ends)
 
-    @property
+    @cached_property
     def reward(self) -> str | None:
         """What a run of LatentEvolve, or of a subclass, maximised. A record with no `latent` has the paper's."""
         settings = self.results["method_settings"]

@@ -1,5 +1,6 @@
 """Engine tests run on the GPU where there is one. Without one, Triton's kernels run in its interpreter."""
 
+import gc
 import os
 import signal
 from importlib.util import find_spec
@@ -28,6 +29,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.startswith(slow):
             item.add_marker("slow")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def lasting_imports():
+    """Keeps the collector from searching torch, transformers and the list of tests each time that a test calls it."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):

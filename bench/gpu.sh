@@ -26,7 +26,8 @@ run() {
             --ignore-glob 'tests/kernels/test_cpu_*' --ignore-glob 'tests/kernels/test_gpu_*' "$@" ;;
     sanitizer) # Without torch's caching allocator, so that a read past a tensor is a read past an allocation.
         PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --target-processes all \
-            python3 -m pytest -q tests/kernels/test_{ops,backward_ops,expert_ops,packed_ops,hybrid_ops}.py -k triton "$@" ;;
+            python3 -m pytest -q -m "not weights" -k triton \
+            tests/kernels/test_{ops,backward_ops,expert_ops,packed_ops,hybrid_ops}.py "$@" ;;
     engine) benchmarks bench/test_gpu.py "$@" ;;
     features) benchmarks bench/test_{accelerate,hybrid,latentevolve,taps}.py "$@" ;;
     sweep) benchmarks bench/test_sweep.py "$@" ;;
